@@ -1,0 +1,33 @@
+"""Matched, multi-seed ablations of language-model architectures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from lit_tidegsa.nn.decoder import Decoder
+
+__version__ = "0.1.0"
+__all__ = ["build", "load"]
+
+# The imports are inside the functions so that `tidegsa --help` does not wait for torch.
+
+
+def build(arch: Mapping[str, Any], seed: int = 0, backend: str = "auto") -> Decoder:
+    """A freshly initialised model, from the keys of a run config's `model.arch`. `vocab_size` is required."""
+    from lit_tidegsa.nn.config import ArchConfig
+    from lit_tidegsa.nn.decoder import Decoder
+    from lit_tidegsa.nn.init import initialise
+
+    return initialise(Decoder(ArchConfig.from_dict(arch), backend), seed)
+
+
+def load(model: str | PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Decoder:
+    """A trained model in eval mode, from a checkpoint or a flash-linear-attention GSA2 folder; fp32 by default."""
+    from lit_tidegsa.evaluate.loading import load_model
+
+    return load_model(model).to(device=device, dtype=dtype).eval()

@@ -1,0 +1,32 @@
+"""Messages and progress go to standard error, so that standard output holds results alone."""
+
+import logging
+
+from rich.console import Console
+from rich.text import Text
+
+log = logging.getLogger("lit_tidegsa")
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def stdout() -> Console:
+    """A console for results. It never reads users' text as markup, nor folds a table that goes to a file or pipe."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 240
+    return console
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        stderr.print(
+            Text.assemble((label, "red" if record.levelno >= logging.ERROR else "yellow"), record.getMessage())
+        )
+
+
+def show_messages(level: int) -> None:
+    """Print the package's log records from `level` up."""
+    log.setLevel(level)
+    log.handlers = [_Handler()]
+    log.propagate = False

@@ -1,0 +1,24 @@
+"""The errors a user can mend. The command line prints them without a traceback and exits 2."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a config, study or data file, or in a command."""
+
+
+class SettingError(UserError):
+    """A mistake in one setting, whose dotted key lets callers name the file that set it."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+        self.key = key
+        self.problem = problem
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from a mistyped name to the likely one, or lists them all."""
+    known = list(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,1 @@
+"""The decoder, its mixers, TIDE and their costs. They need torch alone."""

@@ -1,0 +1,181 @@
+"""The settings under `model.arch`."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from lit_tidegsa.errors import SettingError, nearest
+from lit_tidegsa.schema import Section, bounded
+
+Rule = Literal["delta2", "oja2"]
+Gates = Literal["decoupled", "coupled"]
+
+MIXERS = {
+    "attention": "lit_tidegsa.nn.mixers.attention.Attention",
+    "swa": "lit_tidegsa.nn.mixers.attention.SlidingWindowAttention",
+    "gsa2": "lit_tidegsa.nn.mixers.gsa2.Gsa2",
+    "gdn2": "lit_tidegsa.nn.mixers.one_stage.Gdn2",
+    "oja2": "lit_tidegsa.nn.mixers.one_stage.Oja2",
+    "gsa": "lit_tidegsa.nn.mixers.gsa.Gsa",
+}
+
+
+@dataclass(frozen=True)
+class TideConfig(Section):
+    """TIDE: token-memory banks routed into the layers."""
+
+    banks: int = bounded(0, least=0, most=1024)
+    """K, the number of banks. 0 turns TIDE off."""
+    bank_dim: int | None = bounded(None, least=1)
+    """Width of a bank; d_model by default. Any other width gives each injecting layer a linear map to d_model."""
+    null_bank: bool = True
+    """Let the router choose a bank of zeros."""
+    router: Literal["context", "static", "uniform"] = "context"
+    """Route by the hidden state, by one learned vector a layer, or evenly."""
+    router_bias: bool = False
+    """Give the context router a bias."""
+    tables: Literal["own", "input"] = "own"
+    """Each bank has its own table, or reads the input embedding."""
+    layers: tuple[int, ...] | None = bounded(None, least=0)
+    """The layers that receive the memory, counted from 0; all by default."""
+
+
+@dataclass(frozen=True)
+class Gsa2Config(Section):
+    """GSA2, and the gsa, gdn2 and oja2 mixers where a key applies."""
+
+    slots: int = bounded(128, least=1)
+    """M, the number of slots a head."""
+    key_dim: int | None = bounded(None, least=1)
+    """Size of a query and a key; head_dim by default."""
+    value_dim: int | None = bounded(None, least=1)
+    """Size of a value; head_dim by default."""
+    code_rank: int | None = bounded(None, least=1)
+    """Rank of the slot code's projection; key_dim by default."""
+    key_rule: Rule = "oja2"
+    """The rule of stage 1."""
+    value_rule: Rule = "delta2"
+    """The rule of stage 2."""
+    key_gates: Gates = "decoupled"
+    """Erase and write gates of stage 1, and of the oja2 mixer."""
+    value_gates: Gates = "decoupled"
+    """Erase and write gates of stage 2, and of the gdn2 mixer."""
+    activation: Literal["silu", "softmax", "identity"] = "silu"
+    """The function between the stages."""
+    scaling: Literal["both", "key", "value", "none"] = "both"
+    """The stages whose query is divided by the root of its size."""
+    readout_norm: bool = True
+    """L2-normalise stage 2's query."""
+    key_decay_init: Literal["slow", "fast"] = "slow"
+    """How quickly stage 1 forgets at the start of training."""
+
+
+@dataclass(frozen=True)
+class ArchConfig(Section):
+    """The architecture."""
+
+    vocab_size: int | None = bounded(None, least=1)
+    """The tokenizer's by default; may be larger, never smaller."""
+    d_model: int = bounded(128, least=1)
+    """Width of the residual stream."""
+    n_layers: int = bounded(4, least=1, most=1024)
+    """Number of layers."""
+    n_heads: int = bounded(4, least=1)
+    """Heads in every mixer."""
+    n_kv_heads: int | None = bounded(None, least=1)
+    """Key and value heads in attention; n_heads by default."""
+    head_dim: int | None = bounded(None, least=1)
+    """Size of a head; d_model / n_heads by default."""
+    mlp_hidden: int | None = bounded(None, least=1)
+    """Width of the MLP; by default the multiple of 8 nearest to 8/3 d_model."""
+    mixers: tuple[str, ...] = ("attention",)
+    """The pattern of mixers, repeated over depth: attention, swa, gsa2, gdn2, oja2 or gsa."""
+    window: int = bounded(2048, least=1)
+    """Keys that a swa query sees, itself included."""
+    rope_theta: float = bounded(10000.0, above=0)
+    """Base of the rotary position angles in attention and swa."""
+    tie_embeddings: bool = False
+    """Use the input embedding as the output head."""
+    embedding_norm: bool = False
+    """Apply RMSNorm to the input embedding."""
+    norm_eps: float = bounded(1e-6, above=0)
+    """The epsilon of every RMSNorm."""
+    tide: TideConfig = field(default_factory=TideConfig)
+    gsa2: Gsa2Config = field(default_factory=Gsa2Config)
+
+    def check(self) -> None:
+        if not self.mixers:
+            raise SettingError("mixers", "needs at least one mixer")
+        for name in self.mixers:
+            if name not in MIXERS:
+                raise SettingError("mixers", f"unknown mixer {name!r}. {nearest(name, MIXERS)}")
+        if len(self.mixers) > self.n_layers:
+            raise SettingError("mixers", f"names {len(self.mixers)} mixers, but n_layers is only {self.n_layers}")
+        if self.head_dim is None and self.d_model % self.n_heads:
+            raise SettingError(
+                "n_heads", f"{self.n_heads} does not divide d_model {self.d_model}; change one, or set head_dim"
+            )
+        if {"attention", "swa"} & set(self.mixers):
+            if self.n_heads % self.kv_heads:
+                raise SettingError("n_kv_heads", f"{self.kv_heads} does not divide n_heads {self.n_heads}")
+            if self.head_size % 2:
+                raise SettingError("head_dim", f"rotary positions need an even head size, got {self.head_size}")
+        if self.tide.banks:
+            self._check_tide()
+
+    def _check_tide(self) -> None:
+        layers = self.tide_layers
+        if not layers or len(set(layers)) < len(layers) or max(layers) >= self.n_layers:
+            raise SettingError(
+                "tide.layers", f"must list distinct layers from 0 to {self.n_layers - 1}, got {list(layers)}"
+            )
+        if self.tide.tables == "input" and self.bank_size != self.d_model:
+            raise SettingError("tide.bank_dim", "a bank that reads the input embedding is d_model wide; remove the key")
+
+    # What each null stands for.
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.d_model // self.n_heads
+
+    @property
+    def mlp_size(self) -> int:
+        return self.mlp_hidden or 8 * max(1, round(self.d_model / 3))
+
+    @property
+    def bank_size(self) -> int:
+        return self.tide.bank_dim or self.d_model
+
+    @property
+    def tide_layers(self) -> tuple[int, ...]:
+        return tuple(range(self.n_layers) if self.tide.layers is None else sorted(self.tide.layers))
+
+    @property
+    def key_size(self) -> int:
+        return self.gsa2.key_dim or self.head_size
+
+    @property
+    def value_size(self) -> int:
+        return self.gsa2.value_dim or self.head_size
+
+    @property
+    def code_size(self) -> int:
+        return self.gsa2.code_rank or self.key_size
+
+    def resolved(self) -> Self:
+        """The same architecture with a value in place of each null, `vocab_size` aside."""
+        return self.updated(
+            {
+                "n_kv_heads": self.kv_heads,
+                "head_dim": self.head_size,
+                "mlp_hidden": self.mlp_size,
+                "tide.bank_dim": self.bank_size,
+                "tide.layers": self.tide_layers,
+                "gsa2.key_dim": self.key_size,
+                "gsa2.value_dim": self.value_size,
+                "gsa2.code_rank": self.code_size,
+            }
+        )

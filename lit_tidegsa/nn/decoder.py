@@ -1,0 +1,88 @@
+"""The one pre-norm decoder that every arm of a study is a setting of."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_tidegsa.errors import SettingError
+from lit_tidegsa.nn import tide
+from lit_tidegsa.nn.cache import Cache
+from lit_tidegsa.nn.config import ArchConfig
+from lit_tidegsa.nn.costs import Cost, count_costs
+from lit_tidegsa.nn.layers import Linear, RMSNorm, SwiGLU, Table
+from lit_tidegsa.nn.mixers import mixer_class
+from lit_tidegsa.ops.rules import choose_backend
+
+_BACKBONE_KEYS = {"vocab_size", "d_model", "n_layers", "mlp_hidden", "mixers"}
+_BACKBONE_KEYS |= {"tie_embeddings", "embedding_norm", "norm_eps"}
+
+
+def keys_read(arch: ArchConfig) -> set[str]:
+    """The dotted keys of `arch` that affect the model it describes."""
+    of_mixers = {key for name in arch.mixers for key in mixer_class(name).reads}
+    return _BACKBONE_KEYS | of_mixers | {f"tide.{key}" for key in tide.keys_read(arch.tide)}
+
+
+def costs_of(arch: ArchConfig, seq_len: int, tokens: int) -> dict[str, int | float]:
+    """The costs of an architecture, counted on a model that takes no memory."""
+    with torch.device("meta"):
+        return count_costs(Decoder(arch), seq_len, tokens)
+
+
+class Block(nn.Module):
+    """h~ = h + Mixer(RMSNorm(h)),  n = RMSNorm(h~),  h = h~ + SwiGLU(n) + m, where m is TIDE's term or absent."""
+
+    def __init__(self, arch: ArchConfig, index: int, backend: str) -> None:
+        super().__init__()
+        self.mixer_norm = RMSNorm(arch.d_model, arch.norm_eps)
+        self.mixer = mixer_class(arch.mixers[index % len(arch.mixers)])(arch, backend)
+        self.mlp_norm = RMSNorm(arch.d_model, arch.norm_eps)
+        self.mlp = SwiGLU(arch.d_model, arch.mlp_size)
+        self.tide = tide.Injection(arch) if arch.tide.banks and index in arch.tide_layers else None
+
+    def forward(self, h: Tensor, memory: Tensor | None, cache: Cache | None) -> Tensor:
+        x = self.mixer_norm(h)
+        if cache is not None and cache.padding is not None:
+            # Zeros write nothing, so recurrent states and convolution tails are still empty when a row's text begins.
+            x = x * (cache.positions(cache.length, cache.length + x.shape[1], x.device) >= 0)[..., None]
+        h = h + self.mixer(x, cache)
+        n = self.mlp_norm(h)
+        h = h + self.mlp(n)
+        return h if self.tide is None else h + self.tide(n, memory)
+
+
+class Decoder(nn.Module):
+    """A causal language model. Its parameters are empty until they are drawn or loaded."""
+
+    def __init__(self, arch: ArchConfig, backend: str = "auto") -> None:
+        super().__init__()
+        if arch.vocab_size is None:
+            raise SettingError("vocab_size", "is required where there is no tokenizer to take it from")
+        self.arch = arch
+        self.backend = choose_backend(backend)
+        self.embedding = Table(arch.vocab_size, arch.d_model)
+        self.embedding_norm = RMSNorm(arch.d_model, arch.norm_eps) if arch.embedding_norm else nn.Identity()
+        self.banks = tide.Banks(arch, arch.vocab_size) if arch.tide.banks else None
+        self.layers = nn.ModuleList(Block(arch, index, self.backend) for index in range(arch.n_layers))
+        self.norm = RMSNorm(arch.d_model, arch.norm_eps)
+        self.head = None if arch.tie_embeddings else Linear(arch.d_model, arch.vocab_size)
+
+    def new_cache(self, padding: Tensor | None = None) -> Cache:
+        """An empty cache for decoding. `padding`, [B], counts the filler tokens at the start of each row."""
+        return Cache(padding)
+
+    def forward(self, input_ids: Tensor, cache: Cache | None = None) -> Tensor:
+        """Token ids [B, T] to logits [B, T, vocab]. With a cache, the tokens continue those it has seen."""
+        embedded = self.embedding(input_ids)
+        memory = None if self.banks is None else self.banks(input_ids, embedded)
+        h = self.embedding_norm(embedded)
+        for layer in self.layers:
+            h = layer(h, memory, cache)
+        if cache is not None:
+            cache.length += input_ids.shape[1]
+        h = self.norm(h)
+        return F.linear(h, self.embedding.weight) if self.head is None else self.head(h)
+
+    def own_cost(self, seq_len: int) -> Cost:
+        tied = self.embedding.weight.numel() if self.head is None else 0
+        return Cost(flops=2 * tied, reused_params=tied)

@@ -1,0 +1,31 @@
+"""Start values. Each parameter is drawn from the seed and its own name, so two arms share those they have in common."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+STD = 0.02
+
+Generators = Callable[[str], torch.Generator]
+"""Gives the generator of one of a module's own parameters, by attribute name."""
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def initialise(model: M, seed: int) -> M:
+    """Call `draw(generators)` on every module that has parameters of its own."""
+    with torch.no_grad():
+        for path, module in model.named_modules():
+            if list(module.parameters(recurse=False)):
+                draw: Callable[[Generators], None] = getattr(module, "draw")  # noqa: B009
+                draw(functools.partial(_generator, seed, path))
+    return model
+
+
+def _generator(seed: int, path: str, name: str) -> torch.Generator:
+    entropy = hashlib.sha256(f"{seed}/{path}.{name}".encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(entropy[:8], "little"))

@@ -1,0 +1,125 @@
+"""The parts that the gated-memory mixers (gsa2, gsa, gdn2, oja2) share."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from lit_tidegsa.nn.cache import Cache
+from lit_tidegsa.nn.config import ArchConfig, Rule
+from lit_tidegsa.nn.costs import Cost
+from lit_tidegsa.nn.layers import Linear, LowRank, RMSNorm, ShortConv, l2
+from lit_tidegsa.nn.mixers import Mixer
+from lit_tidegsa.nn.mixers.decay import Decay, KeyDecay, ValueDecay
+from lit_tidegsa.ops import delta2, oja2
+
+Side = Literal["key", "value"]
+
+
+class Features(nn.Module):
+    """conv(W x), or conv(lowrank(x)) with a rank: [B, T, d] to [B, T, H, size]."""
+
+    def __init__(self, arch: ArchConfig, size: int, rank: int | None = None) -> None:
+        super().__init__()
+        self.size, channels = size, arch.n_heads * size
+        self.project = Linear(arch.d_model, channels) if rank is None else LowRank(arch.d_model, rank, channels)
+        self.conv = ShortConv(channels)
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        return self.conv(self.project(x), cache).unflatten(-1, (-1, self.size))
+
+
+class Memory(nn.Module):
+    """One state [address, payload] a head, written and read by a rule. It has no parameters."""
+
+    def __init__(self, rule: Rule, heads: int, key_size: int, value_size: int, backend: str, erases: bool) -> None:
+        super().__init__()
+        self.rule, self.backend, self.erases = delta2 if rule == "delta2" else oja2, backend, erases
+        self.numbers = heads * key_size * value_size
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        cache: Cache | None,
+        erase: Tensor | None = None,
+        write: Tensor | None = None,
+    ) -> Tensor:
+        state = None if cache is None else cache.states.get(self)
+        out, state = self.rule(q, k, v, log_decay, erase, write, state, self.backend)
+        if cache is not None:
+            cache.states[self] = state
+        return out
+
+    def own_cost(self, seq_len: int) -> Cost:
+        # The recurrent form, whatever the back end: 1 to decay, and 2 each to write, to read and to erase.
+        return Cost(flops=(7 if self.erases else 5) * self.numbers, state=self.numbers)
+
+
+class Stage(nn.Module):
+    """A memory with its decay, erase and write gates. Decay and erase go with the address, write with the payload.
+
+    `side` picks the settings: `key_gates` or `value_gates`, and whether `scaling` applies.
+    """
+
+    def __init__(
+        self,
+        arch: ArchConfig,
+        backend: str,
+        side: Side,
+        rule: Rule,
+        key_size: int,
+        value_size: int,
+        decay: type[KeyDecay | ValueDecay],
+    ) -> None:
+        super().__init__()
+        d, self.heads = arch.d_model, arch.n_heads
+        self.sizes = (key_size, value_size) if rule == "delta2" else (value_size, key_size)
+        self.scale = key_size**-0.5 if arch.gsa2.scaling in ("both", side) else 1.0
+        self.coupled = (arch.gsa2.key_gates if side == "key" else arch.gsa2.value_gates) == "coupled"
+        self.decay: Decay = decay(arch, self.sizes[0])
+        if self.coupled:
+            self.beta = Linear(d, self.heads)
+        else:
+            self.erase, self.write = (Linear(d, self.heads * size) for size in self.sizes)
+        self.memory = Memory(rule, self.heads, key_size, value_size, backend, erases=True)
+
+    def forward(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
+        """The layer's input [B, T, d], q and k [B, T, H, key_size] and v [B, T, H, value_size] to a read like v."""
+        if self.coupled:
+            beta = torch.sigmoid(self.beta(x))[..., None]
+            erase, write = (beta.expand(-1, -1, -1, size) for size in self.sizes)
+        else:
+            erase, write = (torch.sigmoid(gate(x)).unflatten(-1, (self.heads, -1)) for gate in (self.erase, self.write))
+        return self.memory(q * self.scale, k, v, self.decay(x), cache, erase, write)
+
+
+class MemoryMixer(Mixer):
+    """q, k, v = conv(W x) on the way in, and y = W_o (RMSNorm_head(o) ⊙ sigmoid(lowrank(x) + bias)) on the way out."""
+
+    reads = frozenset({"n_heads", "head_dim", "gsa2.key_dim", "gsa2.value_dim"})
+
+    def __init__(self, arch: ArchConfig, backend: str) -> None:
+        super().__init__(arch, backend)
+        width = arch.n_heads * arch.value_size
+        self.q = Features(arch, arch.key_size)
+        self.k = Features(arch, arch.key_size)
+        self.v = Features(arch, arch.value_size)
+        self.norm = RMSNorm(arch.value_size, arch.norm_eps)
+        self.gate = LowRank(arch.d_model, arch.value_size, width, bias=True)
+        self.out = Linear(width, arch.d_model)
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        o = self.recall(x, self.q(x, cache), self.k(x, cache), self.v(x, cache), cache)
+        return self.out(self.norm(o).flatten(2) * torch.sigmoid(self.gate(x)))
+
+    def recall(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
+        """o, [B, T, H, Dv], from q and k, [B, T, H, Dk], and v, [B, T, H, Dv]."""
+        raise NotImplementedError
+
+
+def as_value(v: Tensor, rule: Rule) -> Tensor:
+    """OJA2 addresses by the value, and an address must have unit length."""
+    return l2(v) if rule == "oja2" else v

@@ -1,0 +1,107 @@
+"""Delta-2 and OJA2: two reads of one recurrence over a state S of shape [address, payload].
+
+    S_t = (I − a (b ⊙ a)ᵀ) Diag(exp g) S_{t−1} + a (c ⊙ p)ᵀ
+
+Neither function scales or normalises anything. The address must have a norm of at most 1 where there is an erase
+gate, or the state diverges.
+"""
+
+import torch
+from torch import Tensor
+
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.ops import chunkwise, reference
+
+_SCANS = {"reference": reference.scan, "torch": chunkwise.scan}
+
+
+def choose_backend(name: str) -> str:
+    """The back end that `name` stands for."""
+    chosen = "torch" if name == "auto" else name
+    if chosen not in _SCANS:
+        raise UserError(f"this release has no back end {name!r}. Choose from: auto, {', '.join(_SCANS)}.")
+    return chosen
+
+
+def delta2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    erase: Tensor | None,
+    write: Tensor | None,
+    state: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The key is the address and the value the payload: o_t = S_tᵀ q_t.
+
+    Args:
+        q: [B, T, H, Dk].
+        k: [B, T, H, Dk].
+        v: [B, T, H, Dv].
+        log_decay: g ≤ 0, [B, T, H, Dk].
+        erase: b, [B, T, H, Dk]. None erases nothing.
+        write: c, [B, T, H, Dv]. None writes everything.
+        state: [B, H, Dk, Dv], zero by default.
+        backend: `auto`, `torch` (chunkwise) or `reference` (a token loop).
+
+    Returns:
+        The output, shaped and typed like `v`, and the last state, in fp32 or wider.
+    """
+    return _apply(q, k, v, log_decay, erase, write, state, backend, oja=False)
+
+
+def oja2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    erase: Tensor | None,
+    write: Tensor | None,
+    state: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The value is the address and the key the payload: o_t = S_t q_t.
+
+    As `delta2`, but `log_decay` and `erase` are [B, T, H, Dv], `write` is [B, T, H, Dk] and `state` [B, H, Dv, Dk].
+    """
+    return _apply(q, k, v, log_decay, erase, write, state, backend, oja=True)
+
+
+def _apply(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    erase: Tensor | None,
+    write: Tensor | None,
+    state: Tensor | None,
+    backend: str,
+    oja: bool,
+) -> tuple[Tensor, Tensor]:
+    scan = _SCANS[choose_backend(backend)]
+    if k.ndim != 4 or v.ndim != 4:
+        raise ValueError(f"k and v must be [B, T, H, D], got {list(k.shape)} and {list(v.shape)}")
+    address, payload = (v, k) if oja else (k, v)
+    state_shape = (k.shape[0], k.shape[2], address.shape[3], payload.shape[3])
+    for name, tensor, shape in [
+        ("q", q, k.shape),
+        ("v", v, (*k.shape[:3], v.shape[3])),
+        ("log_decay", log_decay, address.shape),
+        ("erase", erase, address.shape),
+        ("write", write, payload.shape),
+        ("state", state, state_shape),
+    ]:
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+    dtype = torch.promote_types(v.dtype, torch.float32)
+    state = v.new_zeros(state_shape, dtype=dtype) if state is None else state.to(dtype)
+    if v.numel() == 0:
+        return v.clone(), state
+    with torch.autocast(v.device.type, enabled=False):
+        address, payload = address.to(dtype), payload.to(dtype)
+        erased = None if erase is None else erase.to(dtype) * address
+        written = payload if write is None else write.to(dtype) * payload
+        out, state = scan(q.to(dtype), address, erased, written, log_decay.to(dtype), state, oja)
+    return out.to(v.dtype), state
