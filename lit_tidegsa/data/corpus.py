@@ -1,0 +1,142 @@
+"""A tokenised corpus on disk, and the writer that makes one.
+
+A folder holds `train.bin`, `val.bin` and `test.bin` (little-endian ids), `counts.npy`, `corpus.json`, and
+`tokenizer.json` unless the tokens are bytes.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from lit_tidegsa.data.splits import SPLITS, Piece
+from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.files import digest, replacing
+
+_BATCH_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    fingerprint: str
+    """Of the tokens in each split, and of nothing else."""
+    documents: int
+    tokens: dict[str, int]
+    text_bytes: dict[str, int]
+    """The UTF-8 length of the held-out splits."""
+    skipped_rows: int
+    vocab_size: int
+    end_of_text: int
+    tokenizer_fingerprint: str
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Raises OSError or ValueError unless the folder is whole."""
+        corpus = cls(folder, **json.loads((folder / "corpus.json").read_bytes()))
+        for split in SPLITS:
+            if len(corpus.ids(split)) != corpus.tokens[split]:
+                raise ValueError(f"{split}.bin has the wrong length")
+        if len(corpus.counts) != corpus.vocab_size:
+            raise ValueError("counts.npy has the wrong length")
+        return corpus
+
+    def ids(self, split: str) -> np.ndarray:
+        return np.memmap(self.folder / f"{split}.bin", _id_type(self.vocab_size), mode="r")
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """How often each id occurs in the training split."""
+        return np.load(self.folder / "counts.npy")
+
+    @property
+    def tokenizer_definition(self) -> str | None:
+        path = self.folder / "tokenizer.json"
+        return path.read_text(encoding="utf-8") if path.exists() else None
+
+
+class CorpusWriter(contextlib.ExitStack):
+    """Tokenises pieces of text into a folder, in batches."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, budget: int | None) -> None:
+        super().__init__()
+        self.folder, self.tokenizer, self.budget = folder, tokenizer, budget
+        self.documents = 0
+        self.tokens = dict.fromkeys(SPLITS, 0)
+        self._text_bytes = dict.fromkeys(SPLITS[1:], 0)
+        self._counts = np.zeros(tokenizer.size, np.int64)
+        self._hashes = {split: hashlib.sha256() for split in SPLITS}
+        self._files = {split: self.enter_context((folder / f"{split}.bin").open("wb")) for split in SPLITS}
+        self._batch: list[Piece] = []
+        self._batch_characters = 0
+
+    def budget_spent(self) -> bool:
+        return self.tokens["train"] == self.budget
+
+    def add(self, piece: Piece) -> None:
+        if piece.split == "train" and self.budget_spent():
+            return
+        *first, last = self.tokenizer.parts(piece.text)
+        for part in (*(Piece(piece.split, text, ends=False) for text in first), piece._replace(text=last)):
+            self._batch.append(part)
+            self._batch_characters += len(part.text)
+            if self._batch_characters >= _BATCH_CHARACTERS:
+                self._flush()
+
+    def finish(self, skipped_rows: int) -> Corpus:
+        self._flush()
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        corpus = Corpus(
+            folder=self.folder,
+            fingerprint=digest({split: hashed.hexdigest() for split, hashed in self._hashes.items()}),
+            documents=self.documents,
+            tokens=self.tokens,
+            text_bytes=self._text_bytes,
+            skipped_rows=skipped_rows,
+            vocab_size=self.tokenizer.size,
+            end_of_text=self.tokenizer.end_of_text,
+            tokenizer_fingerprint=self.tokenizer.fingerprint,
+        )
+        with replacing(self.folder / "counts.npy") as file:
+            np.save(file, self._counts)
+        if self.tokenizer.definition is not None:
+            with replacing(self.folder / "tokenizer.json") as file:
+                file.write(self.tokenizer.definition.encode())
+        with replacing(self.folder / "corpus.json") as file:
+            facts = {key: value for key, value in dataclasses.asdict(corpus).items() if key != "folder"}
+            file.write(json.dumps(facts, indent=1).encode())
+        return corpus
+
+    def _flush(self) -> None:
+        id_type, trained = _id_type(self.tokenizer.size), []
+        for piece, encoded in zip(self._batch, self.tokenizer.encode([p.text for p in self._batch]), strict=True):
+            ids = np.empty(len(encoded) + piece.ends, id_type)
+            ids[: len(encoded)] = encoded
+            ids[len(encoded) :] = self.tokenizer.end_of_text
+            if piece.split != "train":
+                self._text_bytes[piece.split] += len(piece.text.encode())
+            elif self.budget_spent():
+                continue
+            else:
+                ids = ids if self.budget is None else ids[: self.budget - self.tokens["train"]]
+                trained.append(ids)
+            self.documents += piece.ends
+            self.tokens[piece.split] += len(ids)
+            self._hashes[piece.split].update(ids.data)
+            self._files[piece.split].write(ids.data)
+        if trained:
+            self._counts += np.bincount(np.concatenate(trained), minlength=len(self._counts))
+        self._batch, self._batch_characters = [], 0
+
+
+def _id_type(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")

@@ -1,0 +1,128 @@
+"""Dealing a source's text into training, validation and test. It depends on the text alone, never on a seed."""
+
+import hashlib
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_tidegsa.data.readers import Tally
+from lit_tidegsa.data.sources import Documents
+
+SPLITS = ("train", "val", "test")
+HELD_OUT_SHARE = 0.05
+ENOUGH_DOCUMENTS = 200
+"""With fewer, 5% by hash is so few documents that its size is mostly luck."""
+
+
+class Piece(NamedTuple):
+    split: str
+    text: str
+    ends: bool = True
+    """False where the document goes on in another piece, or was cut at a cap."""
+
+
+class Splitter:
+    """Keeps a source's own splits, and takes those it lacks from its training text."""
+
+    def __init__(self, documents: dict[str, Documents], max_eval_bytes: int) -> None:
+        self.documents, self.cap = documents, max_eval_bytes
+        self.lacking = [split for split in SPLITS if split not in documents]
+        self.surveyed = 0
+        self.characters: int | None = None
+        """The length of the training text, if it is to be split by position."""
+        if self.lacking:
+            self._survey()
+
+    def _survey(self) -> None:
+        """Read until it is clear that hashing fills every split. A source that ends first is split by position."""
+        seen, characters = set(), 0
+        for text in self.documents["train"](Tally()):
+            seen.add(self._bucket(_hash(text)))
+            characters += len(text)
+            self.surveyed += 1
+            if self.surveyed >= ENOUGH_DOCUMENTS and len(seen) > len(self.lacking):
+                return
+        self.characters = characters
+
+    def describe(self) -> str:
+        if not self.lacking:
+            return "the source's own splits"
+        return f"{' and '.join(self.lacking)} taken by {'hash' if self.characters is None else 'position'}"
+
+    def training_text(self) -> Iterator[str]:
+        """Text that is sure to be in no held-out split, whatever the caps."""
+        documents = self.documents["train"](Tally())
+        if self.characters is None:
+            return (text for text in documents if self._bucket(_hash(text)) == "train")
+        return (piece.text for piece in self._by_position(documents, self.characters) if piece.split == "train")
+
+    def pieces(self, tally: Tally, budget_spent: Callable[[], bool], scratch: Path) -> Iterator[Piece]:
+        """All the text, dealt out. Reading stops early once `budget_spent`."""
+        documents = self.documents["train"](tally)
+        if self.characters is None:
+            yield from self._by_hash(documents, budget_spent, scratch)
+        else:
+            yield from self._by_position(documents, self.characters)
+        for split in SPLITS[1:]:
+            if split not in self.lacking:
+                yield from self._capped(split, self.documents[split](tally))
+
+    def _bucket(self, hashed: int) -> str:
+        split = {0: "val", 1: "test"}.get(int(hashed / 2**64 / HELD_OUT_SHARE), "train")
+        return split if split in self.lacking else "train"
+
+    def _by_hash(self, documents: Iterator[str], budget_spent: Callable[[], bool], scratch: Path) -> Iterator[Piece]:
+        """Under the cap, the lowest hashes are held out: a sample of the whole source, not of its first files."""
+        hashes, offsets = array("Q"), array("Q", [0])
+        with tempfile.TemporaryFile(dir=scratch) as waiting:
+            for count, text in enumerate(documents, 1):
+                hashed = _hash(text)
+                if self._bucket(hashed) == "train":
+                    yield Piece("train", text)
+                else:
+                    hashes.append(hashed)
+                    offsets.append(offsets[-1] + waiting.write(text.encode()))
+                if count >= self.surveyed and budget_spent():
+                    break
+
+            taken, last_taken = dict.fromkeys(self.lacking, 0), None
+            for index in np.argsort(hashes, kind="stable"):
+                split, size = self._bucket(hashes[index]), offsets[index + 1] - offsets[index]
+                if taken[split] < self.cap:
+                    taken[split], last_taken = taken[split] + size, hashes[index]
+                elif hashes[index] == last_taken or budget_spent():  # A copy of a held-out document must not train.
+                    continue
+                else:
+                    split = "train"
+                waiting.seek(offsets[index])
+                yield Piece(split, waiting.read(size).decode())
+
+    def _by_position(self, documents: Iterator[str], characters: int) -> Iterator[Piece]:
+        """The end of the text is held out."""
+        size = min(int(HELD_OUT_SHARE * characters), self.cap)
+        limits = [characters - size * later for later in range(len(self.lacking), -1, -1)]
+        position = 0
+        for text in documents:
+            for split, limit in zip(["train", *self.lacking], limits, strict=True):
+                if text and position < limit:
+                    part, text = text[: limit - position], text[limit - position :]
+                    position += len(part)
+                    yield Piece(split, part, ends=not text)
+
+    def _capped(self, split: str, documents: Iterator[str]) -> Iterator[Piece]:
+        room = self.cap
+        for text in documents:
+            encoded = text.encode()
+            if len(encoded) > room:
+                yield Piece(split, encoded[:room].decode(errors="ignore"), ends=False)
+                return
+            room -= len(encoded)
+            yield Piece(split, text)
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -1,0 +1,131 @@
+"""What `data.tokenizer` names."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from lit_tidegsa.console import log
+from lit_tidegsa.data.config import BYTE_IDS
+from lit_tidegsa.errors import SettingError
+from lit_tidegsa.files import digest
+
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_PART_LENGTH = 20_000
+_WORD_END = re.compile(r"(?<=\S)[ \n]")
+
+
+class Tokenizer:
+    """UTF-8 bytes, or a `tokenizers` model given as JSON; with the id that ends a document."""
+
+    def __init__(self, definition: str | None, end_of_text: int, size: int) -> None:
+        self.definition, self.end_of_text, self.size = definition, end_of_text, size
+        self._model = None
+        self._cuttable = True
+        if definition is not None:
+            self._model = tokenizers.Tokenizer.from_str(definition)
+            self._model.encode_special_tokens = True  # A document that quotes "<|endoftext|>" does not end there.
+            words = self._model.pre_tokenizer
+            self._cuttable = (
+                self._model.normalizer is None
+                and isinstance(words, tokenizers.pre_tokenizers.ByteLevel)
+                and words.use_regex
+                and not words.add_prefix_space
+                and all(token.special for token in self._model.get_added_tokens_decoder().values())
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers whose ids mean the same."""
+        model = json.loads(self.definition)["model"] if self.definition else {}
+        return digest([model.get("vocab"), model.get("merges"), self.end_of_text])
+
+    def parts(self, text: str) -> Iterator[str]:
+        """`text` cut where that changes no token, so that a long document takes little memory and every core."""
+        start = 0
+        while self._cuttable and (cut := _WORD_END.search(text, start + _PART_LENGTH)):
+            yield text[start : cut.start()]
+            start = cut.start()
+        yield text[start:]
+
+    def encode(self, texts: list[str]) -> list[Sequence[int] | np.ndarray]:
+        if self._model is None:
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def vocabulary_size(name: str) -> int:
+    """The number of ids, found without reading any text."""
+    tokenizer = ready_made(name)
+    return int(name.removeprefix("bpe:")) if tokenizer is None else tokenizer.size
+
+
+def ready_made(name: str) -> Tokenizer | None:
+    """The tokenizer that `name` stands for, or None if it has to be trained."""
+    if name.startswith("bpe:"):
+        return None
+    if name == "bytes":
+        return Tokenizer(None, BYTE_IDS - 1, BYTE_IDS)
+    path = Path(name).expanduser()
+    try:
+        if path.is_dir():
+            path = path / "tokenizer.json"
+        elif not path.is_file() and path.suffix != ".json":
+            path = _download(name)
+        model = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        declared = _declared_end(path.with_name("tokenizer_config.json"))
+    except Exception as error:  # `tokenizers` raises a bare Exception.
+        raise SettingError(
+            "data.tokenizer",
+            f"cannot load {name}: {str(error).strip().splitlines()[0]}. "
+            "Use bpe:N, bytes, the path of a tokenizer.json, or a Hugging Face model that has one",
+        ) from None
+    model.no_truncation()
+    model.no_padding()
+    if isinstance(model.model, tokenizers.models.BPE):
+        model.model.dropout = None
+    end = next((token for token in (declared, *_END_OF_TEXT) if token and model.token_to_id(token) is not None), None)
+    if end is None:
+        end = _END_OF_TEXT[0]
+        model.add_special_tokens([end])
+    return Tokenizer(model.to_str(), model.token_to_id(end), max(model.get_vocab().values()) + 1)
+
+
+def train_bpe(size: int, texts: Iterable[str]) -> Tokenizer:
+    """A byte-level BPE with `size` ids, the end of text among them."""
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[_END_OF_TEXT[0]],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    untrained = Tokenizer(model.to_str(), 0, size)
+    model.train_from_iterator((part for text in texts for part in untrained.parts(text)), trainer)
+    if model.get_vocab_size() < size:
+        log.warning(f"the text gives bpe:{size} only {model.get_vocab_size()} tokens; the other ids are never used")
+    return Tokenizer(model.to_str(), model.token_to_id(_END_OF_TEXT[0]), size)
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub
+
+    cached = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
+    if isinstance(cached, str):
+        return Path(cached)
+    # The config comes first, so that a cached tokenizer.json always has it beside it.
+    try:
+        huggingface_hub.hf_hub_download(name, "tokenizer_config.json")
+    except huggingface_hub.errors.RemoteEntryNotFoundError:
+        log.debug(f"{name} has no tokenizer_config.json")
+    return Path(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
+
+
+def _declared_end(path: Path) -> str | None:
+    token = json.loads(path.read_bytes()).get("eos_token") if path.is_file() else None
+    return token.get("content") if isinstance(token, dict) else token
