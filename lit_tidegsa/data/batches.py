@@ -83,7 +83,7 @@ def shuffled(index: int, size: int, key: str) -> int:
     A Feistel network, applied until it lands in range. Unlike a stored permutation it takes no memory, and no
     library's release can change it.
     """
-    half = ((size - 1).bit_length() + 1) // 2
+    half = max(3, ((size - 1).bit_length() + 1) // 2)  # Narrower halves mix poorly.
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask

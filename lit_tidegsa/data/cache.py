@@ -1,9 +1,12 @@
 """The token cache: each corpus is tokenised once, and found again by the content of its source."""
 
+import contextlib
 import hashlib
 import os
+import re
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -18,10 +21,14 @@ from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import SPLITS, Splitter
 from lit_tidegsa.data.tokenizer import ready_made, train_bpe, vocabulary_size
 from lit_tidegsa.errors import SettingError, UserError
-from lit_tidegsa.files import digest, replacing
+from lit_tidegsa.files import digest
 
 FORMAT = 1
+"""Goes up whenever the same source and settings would give other tokens or other files."""
 BPE_SAMPLE_CHARACTERS = 100_000_000
+_CLOCK_TICK_SECONDS = 2
+_ROUND_TRIP_CHARACTERS = 50_000
+_MOST_FILES_NAMED = 10
 
 
 def cache_folder() -> Path:
@@ -43,14 +50,16 @@ def corpus_key(config: DataConfig) -> str:
 
 def prepare(config: DataConfig) -> Corpus:
     """The corpus of `config`, tokenised now unless it is in the cache."""
+    folder = cache_folder() / "corpora" / corpus_key(config)
+    with contextlib.suppress(OSError, ValueError):  # A whole corpus needs no lock, so the cache may be read-only.
+        return Corpus.open(folder)
     try:
-        folder = cache_folder() / "corpora" / corpus_key(config)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
+        with _locked(folder):
             if folder.exists():
                 try:
                     return Corpus.open(folder)
-                except (OSError, ValueError, EOFError) as error:
+                except (FileNotFoundError, ValueError) as error:
                     log.warning(f"the cached tokens in {folder} are damaged ({error}); making them again")
                     shutil.rmtree(folder)
             partial = folder.with_suffix(".partial")
@@ -58,32 +67,55 @@ def prepare(config: DataConfig) -> Corpus:
             partial.mkdir()
             try:
                 _tokenise(find_source(config), config, partial)
+                if corpus_key(config) != folder.name:
+                    raise UserError(f"{config.source} changed while it was being read; try again once it is whole")
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
             return Corpus.open(folder)
     except OSError as error:
-        raise UserError(f"cannot prepare {config.source} in {cache_folder()} (TIDEGSA_CACHE): {error}") from None
+        raise UserError(
+            f"cannot prepare {config.source} in {cache_folder()} ({error}); "
+            "set TIDEGSA_CACHE to a folder that you can write to and that has room"
+        ) from None
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=2)
+    except filelock.Timeout:
+        log.info(f"Waiting for another process that is tokenising into {folder}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _content_digest(files: list[Path]) -> str:
     """Hashing a large corpus takes minutes, so the result is kept until the size or a time of some file changes."""
-    stats = [(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in _stats(files)]
-    memo = cache_folder() / "digests" / digest(stats)
-    memo.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(memo.with_suffix(".lock")):
-        if not memo.exists():
-            hashes = []
-            for path in files:
-                with path.open("rb") as file:
-                    hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-            with replacing(memo) as written:
-                written.write(digest(hashes).encode())
-        return memo.read_text()
-
-
-def _stats(files: list[Path]) -> Iterator[tuple[Path, os.stat_result]]:
-    return ((path, path.stat()) for path in files)
+    now = time.time()
+    try:
+        stats = [(str(path.resolve()), path.stat()) for path in files]
+        state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+        memo = cache_folder() / "digests" / digest(state)
+        with contextlib.suppress(OSError):
+            if re.fullmatch(b"[0-9a-f]{16}", kept := memo.read_bytes()):
+                return kept.decode()
+        hashes = []
+        for path in files:
+            with path.open("rb") as file:
+                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    except OSError as error:
+        raise UserError(f"{error.filename}: cannot be read: {error.strerror}") from None
+    # A file that was just written can be edited again within the same tick of the file system's clock.
+    if all(now - stat.st_ctime > _CLOCK_TICK_SECONDS for _, stat in stats):
+        with contextlib.suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            memo.write_text(digest(hashes))
+    return digest(hashes)
 
 
 def _tokenise(source: Source, config: DataConfig, folder: Path) -> None:
@@ -96,24 +128,46 @@ def _tokenise(source: Source, config: DataConfig, folder: Path) -> None:
             # No token is near 16 characters long on average, so a small budget needs no more text than that.
             sample = min(BPE_SAMPLE_CHARACTERS, 16 * (budget or BPE_SAMPLE_CHARACTERS))
             tokenizer = train_bpe(vocabulary_size(config.tokenizer), _first(splitter.training_text(), sample))
-        size = sum(stat.st_size for _, stat in _stats(source.files))
+        size = sum(path.stat().st_size for path in source.files)
+        held_out, next_drawn = "", 0.0
         with CorpusWriter(folder, tokenizer, budget) as writer:
             for piece in splitter.pieces(tally, writer.budget_spent, folder):
                 writer.add(piece)
-                done = max(tally.bytes_read / size if size else 0, writer.tokens["train"] / budget if budget else 0)
-                progress.update(
-                    task, description=f"Tokenising: {writer.documents:,} documents", completed=done, total=1
-                )
+                if piece.split != "train" and len(held_out) < _ROUND_TRIP_CHARACTERS:
+                    held_out += piece.text[:_ROUND_TRIP_CHARACTERS]
+                if time.monotonic() >= next_drawn:
+                    next_drawn, documents = time.monotonic() + 0.1, f"Tokenising: {writer.documents:,} documents"
+                    shares = tally.bytes_read / size if size else 0, writer.tokens["train"] / budget if budget else 0
+                    progress.update(task, description=documents, completed=max(shares), total=1)
             corpus = writer.finish(tally.skipped.total())
 
-    for origin, count in tally.skipped.items():
-        log.warning(f"{origin}: skipped {count:,} without text")
+    _report(tally)
+    if tokenizer.loses(held_out):
+        log.warning(
+            f"the tokens of {config.tokenizer} do not spell the text exactly (it drops, folds or does not know some "
+            "characters), so its bpb cannot be compared with another tokenizer's"
+        )
     for split in SPLITS:
         if not corpus.tokens[split]:
-            raise SettingError("data.source", f"{config.source} has too little text: its {split} split is empty")
+            raise SettingError(
+                "data.source",
+                f"{config.source} leaves its {split} split empty; it needs more text, or a larger data.max_eval_bytes",
+            )
     sizes = ", ".join(f"{count:,} {split}" for split, count in corpus.tokens.items())
     stopped = f"; stopped at data.max_tokens = {budget:,}" if writer.budget_spent() else ""
     log.info(f"Tokenised {config.source}: {sizes} tokens ({splitter.describe()}{stopped})")
+
+
+def _report(tally: Tally) -> None:
+    skips = [
+        f"{origin}: skipped {count:,} {'rows' if count > 1 else 'row'} without text"
+        for origin, count in tally.skipped.items()
+    ]
+    for messages in (skips, list(tally.doubts.values())):
+        for message in messages[:_MOST_FILES_NAMED]:
+            log.warning(message)
+        if len(messages) > _MOST_FILES_NAMED:
+            log.warning(f"likewise in {len(messages) - _MOST_FILES_NAMED:,} more files")
 
 
 def _first(texts: Iterable[str], characters: int) -> Iterator[str]:

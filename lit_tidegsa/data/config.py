@@ -39,6 +39,8 @@ class DataConfig(Section):
                 raise SettingError(key, "is empty")
         if self.source.startswith(("builtin:", "task:")) and self.source != "builtin:python":
             raise SettingError("source", f"there is no {self.source}; the one built-in source is builtin:python")
+        if self.source.startswith("hf:") and not self.source.split(":")[1].strip():
+            raise SettingError("source", "hf: needs the name of a data set, as in hf:NAME or hf:NAME:CONFIG")
         size = self.tokenizer.removeprefix("bpe:")
         if self.tokenizer.startswith("bpe:") and not (size.isdecimal() and BYTE_IDS <= int(size) <= 2**24):
             raise SettingError("tokenizer", f"bpe:N needs a whole number from {BYTE_IDS} to {2**24}, got {size!r}")

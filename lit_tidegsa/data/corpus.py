@@ -1,7 +1,7 @@
 """A tokenised corpus on disk, and the writer that makes one.
 
-A folder holds `train.bin`, `val.bin` and `test.bin` (little-endian ids), `counts.npy`, `corpus.json`, and
-`tokenizer.json` unless the tokens are bytes.
+A folder holds `train.bin`, `val.bin` and `test.bin` (little-endian ids), `counts.npy`, `corpus.json`,
+`tokenizer.json` unless the tokens are bytes, and a `checksum` of them all.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.files import digest, replacing
 
 _BATCH_CHARACTERS = 1_000_000
+_CHECKED_BLOCKS, _BLOCK_BYTES = 64, 2**20
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Corpus:
     fingerprint: str
     """Of the tokens in each split, and of nothing else."""
     documents: int
+    """Over all splits, less any whose end a cap or the budget cut off."""
     tokens: dict[str, int]
     text_bytes: dict[str, int]
     """The UTF-8 length of the held-out splits."""
@@ -40,13 +42,9 @@ class Corpus:
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Raises OSError or ValueError unless the folder is whole."""
-        corpus = cls(folder, **json.loads((folder / "corpus.json").read_bytes()))
-        for split in SPLITS:
-            if len(corpus.ids(split)) != corpus.tokens[split]:
-                raise ValueError(f"{split}.bin has the wrong length")
-        if len(corpus.counts) != corpus.vocab_size:
-            raise ValueError("counts.npy has the wrong length")
-        return corpus
+        if (folder / "checksum").read_bytes() != _checksum(folder):
+            raise ValueError("its files have changed since they were written")
+        return cls(folder, **json.loads((folder / "corpus.json").read_bytes()))
 
     def ids(self, split: str) -> np.ndarray:
         return np.memmap(self.folder / f"{split}.bin", _id_type(self.vocab_size), mode="r")
@@ -92,9 +90,9 @@ class CorpusWriter(contextlib.ExitStack):
 
     def finish(self, skipped_rows: int) -> Corpus:
         self._flush()
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
+        for written in self._files.values():
+            written.flush()
+            os.fsync(written.fileno())
         corpus = Corpus(
             folder=self.folder,
             fingerprint=digest({split: hashed.hexdigest() for split, hashed in self._hashes.items()}),
@@ -114,6 +112,8 @@ class CorpusWriter(contextlib.ExitStack):
         with replacing(self.folder / "corpus.json") as file:
             facts = {key: value for key, value in dataclasses.asdict(corpus).items() if key != "folder"}
             file.write(json.dumps(facts, indent=1).encode())
+        with replacing(self.folder / "checksum") as file:
+            file.write(_checksum(self.folder))
         return corpus
 
     def _flush(self) -> None:
@@ -129,13 +129,27 @@ class CorpusWriter(contextlib.ExitStack):
             else:
                 ids = ids if self.budget is None else ids[: self.budget - self.tokens["train"]]
                 trained.append(ids)
-            self.documents += piece.ends
+            self.documents += len(ids) > len(encoded)
             self.tokens[piece.split] += len(ids)
             self._hashes[piece.split].update(ids.data)
             self._files[piece.split].write(ids.data)
         if trained:
             self._counts += np.bincount(np.concatenate(trained), minlength=len(self._counts))
         self._batch, self._batch_characters = [], 0
+
+
+def _checksum(folder: Path) -> bytes:
+    """Of every file's length and content. A large file is sampled, so that opening a corpus stays quick."""
+    hashed = hashlib.sha256()
+    for name in (*(f"{split}.bin" for split in SPLITS), "counts.npy", "corpus.json", "tokenizer.json"):
+        if (path := folder / name).exists():
+            size = path.stat().st_size
+            hashed.update(f"{name} {size}".encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_BLOCK_BYTES, -(-size // _CHECKED_BLOCKS))):
+                    file.seek(offset)
+                    hashed.update(file.read(_BLOCK_BYTES))
+    return hashed.hexdigest().encode()
 
 
 def _id_type(vocab_size: int) -> np.dtype:

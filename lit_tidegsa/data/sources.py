@@ -1,11 +1,15 @@
 """What `data.source` names: documents by split, and the files that they come from."""
 
+import atexit
 import dataclasses
 import functools
 import glob
 import os
 import re
+import shutil
+import sys
 import sysconfig
+import tempfile
 import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +18,7 @@ from typing import Any
 
 from lit_tidegsa.console import log
 from lit_tidegsa.data.config import DataConfig
+from lit_tidegsa.data.decoding import file_kind
 from lit_tidegsa.data.readers import Rows, Tally, find_column, is_known, read_documents, texts
 from lit_tidegsa.errors import SettingError, UserError
 
@@ -39,10 +44,13 @@ def find_source(config: DataConfig) -> Source:
     """Locate a source without reading it."""
     if config.source == "builtin:python":
         files = _python_files()
-        return Source(config.source, files, lambda: {"train": functools.partial(_python_documents, files)})
+        label: Any = [config.source, sys.version_info[:3]]
+        return Source(label, files, lambda: {"train": functools.partial(_python_documents, files)})
     if config.source.startswith("hf:"):
         name, _, subset = config.source.removeprefix("hf:").partition(":")
         folder = Path(name).expanduser()
+        if folder.is_file() or (name.startswith((".", "/", "~")) and not folder.is_dir()):
+            raise SettingError("data.source", f"there is no folder {folder.absolute()}; name a file without hf:")
         if not folder.is_dir():
             return Source(config.source, [], functools.partial(_open_dataset, name, subset, config))
         files = _files_under(folder)
@@ -54,10 +62,16 @@ def find_source(config: DataConfig) -> Source:
 
     def open_files() -> dict[str, Documents]:
         if passed_over:
-            log.warning(f"{len(passed_over)} files are not data by their names and are left out: {passed_over[0]}, ...")
+            log.warning(f"left out, as not data by their names: {_some(passed_over)}")
+        held_out = [path for path in splits["train"] if _named_split(path.name) in ("val", "test")]
+        if len(files) > 1 and len(splits) == 1 and held_out:
+            log.warning(
+                f"{_some(held_out)}: not held out, but pooled with the other files. To keep a source's own splits, "
+                "name every file or its folder for one split, and some for train"
+            )
         return {split: functools.partial(_file_documents, paths, config) for split, paths in splits.items()}
 
-    label = [[split, [path.suffixes[-2:] for path in paths]] for split, paths in splits.items()]
+    label = [[split, [file_kind(path) for path in paths]] for split, paths in splits.items()]
     return Source(label, [path for paths in splits.values() for path in paths], open_files)
 
 
@@ -71,24 +85,37 @@ def _local_files(source: str) -> tuple[list[Path], list[Path]]:
     else:
         root = next((parent for parent in path.parents if parent.is_dir()), Path())
         pattern = str(path.relative_to(root))
-        matches = [root / name for name in sorted(glob.glob(pattern, root_dir=root, recursive=True))]  # noqa: PTH207
+        for reading in (pattern.replace("[", "[[]"), pattern):  # Brackets are a part of names, if any name has them.
+            if matches := [root / name for name in glob.glob(reading, root_dir=root, recursive=True)]:  # noqa: PTH207
+                break
     if not matches:
         raise SettingError("data.source", f"there is no file, folder or match for {path.absolute()}")
-    inside = [file for match in matches if match.is_dir() for file in _files_under(match)]
-    data = {file for file in inside if is_known(file) and not _ABOUT_THE_DATA.fullmatch(file.name)}
-    data |= {match for match in matches if match.is_file()}
+    inside = {file for match in matches if match.is_dir() for file in _files_under(match)}
+    data = {file for file in inside if is_known(file)} | {match for match in matches if not match.is_dir()}
+    data = {file for file in data if not _ABOUT_THE_DATA.fullmatch(file.name)}
     if not data:
         raise SettingError(
             "data.source",
             f"{path.absolute()} holds no text, JSONL, CSV or Parquet files; name other files by a glob such as *.py",
         )
-    return sorted(data), [file for file in inside if file not in data]
+    return sorted(data), sorted(inside - data)
+
+
+def _some(files: list[Path]) -> str:
+    return f"{files[0]} and {len(files) - 1:,} more" if len(files) > 1 else str(files[0])
 
 
 def _files_under(folder: Path) -> list[Path]:
-    files = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    def refuse(error: OSError) -> None:
+        raise UserError(f"{error.filename}: cannot be listed: {error.strerror}")
+
+    files, visited = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:  # Links may lead to one folder twice, or in a circle.
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(files)
 
@@ -98,15 +125,19 @@ def _own_splits(files: list[Path]) -> dict[str, list[Path]]:
     root = os.path.commonpath([file.absolute().parent for file in files])
     splits: dict[str, list[Path]] = {}
     for file in files:
-        words = re.findall("[a-z]+", str(file.absolute().relative_to(root)).lower())
-        named = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
-        if len(named) != 1:
+        split = next(filter(None, map(_named_split, file.absolute().relative_to(root).parts)), None)
+        if split is None:
             return {"train": files}
-        splits.setdefault(named.pop(), []).append(file)
+        splits.setdefault(split, []).append(file)
     return splits if "train" in splits else {"train": files}
 
 
-def _file_documents(files: Iterable[Path], config: DataConfig, tally: Tally) -> Iterator[str]:
+def _named_split(name: str) -> str | None:
+    named = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    return named.pop() if len(named) == 1 else None
+
+
+def _file_documents(files: Iterable[Path | str], config: DataConfig, tally: Tally) -> Iterator[str]:
     for path in files:
         yield from read_documents(path, config, tally)
 
@@ -138,7 +169,7 @@ def _open_dataset(name: str, subset: str, config: DataConfig) -> dict[str, Docum
         splits = _dataset_splits(name, subset, config)
     except Exception as error:  # The hub's client, fsspec and datasets each have their own errors.
         raise SettingError("data.source", f"cannot open {config.source}: {error}") from None
-    named = {_SPLIT_WORDS[split]: documents for split, documents in splits.items() if split in _SPLIT_WORDS}
+    named = {split: splits[word] for word, split in reversed(_SPLIT_WORDS.items()) if word in splits}
     if "train" not in named:
         raise SettingError("data.source", f"{config.source} has no train split, only {', '.join(splits)}")
     return named
@@ -149,19 +180,43 @@ def _dataset_splits(name: str, subset: str, config: DataConfig) -> dict[str, Doc
 
     datasets.disable_progress_bars()
     if any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+        if subset:
+            raise UserError(f"a saved data set has no configs; remove :{subset}")
         saved = datasets.load_from_disk(name)
         streams = saved if isinstance(saved, dict) else {"train": saved}
     else:
-        builder = datasets.load_dataset_builder(name, subset or None)
-        if Path(name).is_dir() and builder.name in ("csv", "json", "text"):
+        builder = datasets.load_dataset_builder(_without_wildcards(name), subset or None)
+        files = builder.config.data_files or {}
+        if builder.name in ("csv", "json", "text") and all(is_known(path) for split in files for path in files[split]):
             # `datasets` guesses the types in these formats, which turns text such as NA or 007 into something else.
-            by_line = dataclasses.replace(config, text_unit="line")
-            return {
-                str(split): functools.partial(_file_documents, list(map(Path, paths)), by_line)
-                for split, paths in builder.config.data_files.items()
-            }
+            return {str(split): functools.partial(_shard_documents, paths, config) for split, paths in files.items()}
         streams = builder.as_streaming_dataset()
     return {str(split): functools.partial(_streamed_documents, rows, config) for split, rows in streams.items()}
+
+
+def _without_wildcards(name: str) -> str:
+    """`datasets` takes a folder's path for a glob, so one with brackets is reached through links to its content."""
+    folder = Path(name).resolve()
+    if not folder.is_dir() or glob.escape(str(folder)) == str(folder):
+        return name
+    links = tempfile.mkdtemp(prefix="tidegsa-")
+    atexit.register(shutil.rmtree, links, ignore_errors=True)
+    for path in _files_under(folder):
+        link = links / path.relative_to(folder)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    return links
+
+
+def _shard_documents(shards: list[str], config: DataConfig, tally: Tally) -> Iterator[str]:
+    if config.text_unit == "file":  # A row of a plain-text data set is a line.
+        config = dataclasses.replace(config, text_unit="line")
+    try:
+        yield from _file_documents((shard if "://" in shard else Path(shard) for shard in shards), config, tally)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{config.source}: the stream broke: {error!r}") from None
 
 
 def _streamed_documents(rows: Iterable[dict[str, Any]], config: DataConfig, tally: Tally) -> Iterator[str]:

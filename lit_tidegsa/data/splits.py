@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lit_tidegsa.console import log
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.sources import Documents
 
@@ -32,41 +33,49 @@ class Splitter:
         self.documents, self.cap = documents, max_eval_bytes
         self.lacking = [split for split in SPLITS if split not in documents]
         self.surveyed = 0
-        self.characters: int | None = None
-        """The length of the training text, if it is to be split by position."""
+        self.length: int | None = None
+        """The bytes of training text, if it is to be split by position."""
+        self.cut: list[str] = []
+        """The source's own splits that went on past the cap."""
         if self.lacking:
             self._survey()
 
     def _survey(self) -> None:
         """Read until it is clear that hashing fills every split. A source that ends first is split by position."""
-        seen, characters = set(), 0
+        buckets, hashes, length = set(), set(), 0
         for text in self.documents["train"](Tally()):
-            seen.add(self._bucket(_hash(text)))
-            characters += len(text)
+            hashes.add(hashed := _hash(text))
+            buckets.add(self._bucket(hashed))
+            length += len(text.encode())
             self.surveyed += 1
-            if self.surveyed >= ENOUGH_DOCUMENTS and len(seen) > len(self.lacking):
+            if self.surveyed >= ENOUGH_DOCUMENTS and len(buckets) > len(self.lacking):
                 return
-        self.characters = characters
+        self.length = length
+        if copies := self.surveyed - len(hashes):
+            log.warning(
+                f"{copies:,} of the {self.surveyed:,} documents are copies of others, and there are too few to split "
+                "by hash: held-out text may also be trained on. Remove the copies"
+            )
 
     def describe(self) -> str:
-        if not self.lacking:
-            return "the source's own splits"
-        return f"{' and '.join(self.lacking)} taken by {'hash' if self.characters is None else 'position'}"
+        how = "hash" if self.length is None else "position"
+        made = f"{' and '.join(self.lacking)} taken by {how}" if self.lacking else "the source's own splits"
+        return f"{made}; {' and '.join(self.cut)} cut at data.max_eval_bytes" if self.cut else made
 
     def training_text(self) -> Iterator[str]:
         """Text that is sure to be in no held-out split, whatever the caps."""
         documents = self.documents["train"](Tally())
-        if self.characters is None:
+        if self.length is None:
             return (text for text in documents if self._bucket(_hash(text)) == "train")
-        return (piece.text for piece in self._by_position(documents, self.characters) if piece.split == "train")
+        return (piece.text for piece in self._by_position(documents, self.length) if piece.split == "train")
 
     def pieces(self, tally: Tally, budget_spent: Callable[[], bool], scratch: Path) -> Iterator[Piece]:
         """All the text, dealt out. Reading stops early once `budget_spent`."""
         documents = self.documents["train"](tally)
-        if self.characters is None:
+        if self.length is None:
             yield from self._by_hash(documents, budget_spent, scratch)
         else:
-            yield from self._by_position(documents, self.characters)
+            yield from self._by_position(documents, self.length)
         for split in SPLITS[1:]:
             if split not in self.lacking:
                 yield from self._capped(split, self.documents[split](tally))
@@ -101,23 +110,28 @@ class Splitter:
                 waiting.seek(offsets[index])
                 yield Piece(split, waiting.read(size).decode())
 
-    def _by_position(self, documents: Iterator[str], characters: int) -> Iterator[Piece]:
+    def _by_position(self, documents: Iterator[str], length: int) -> Iterator[Piece]:
         """The end of the text is held out."""
-        size = min(int(HELD_OUT_SHARE * characters), self.cap)
-        limits = [characters - size * later for later in range(len(self.lacking), -1, -1)]
+        size = min(int(HELD_OUT_SHARE * length), self.cap)
+        limits = [length - size * later for later in range(len(self.lacking), -1, -1)]
         position = 0
         for text in documents:
+            encoded, start = memoryview(text.encode()), 0
             for split, limit in zip(["train", *self.lacking], limits, strict=True):
-                if text and position < limit:
-                    part, text = text[: limit - position], text[limit - position :]
-                    position += len(part)
-                    yield Piece(split, part, ends=not text)
+                end = min(len(encoded), limit - position)
+                while start < end < len(encoded) and encoded[end] >> 6 == 0b10:  # Inside a character.
+                    end += 1
+                if end > start:
+                    yield Piece(split, str(encoded[start:end], "utf-8"), ends=end == len(encoded))
+                    start = end
+            position += len(encoded)
 
     def _capped(self, split: str, documents: Iterator[str]) -> Iterator[Piece]:
         room = self.cap
         for text in documents:
             encoded = text.encode()
             if len(encoded) > room:
+                self.cut.append(split)
                 yield Piece(split, encoded[:room].decode(errors="ignore"), ends=False)
                 return
             room -= len(encoded)

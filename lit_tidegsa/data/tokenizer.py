@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from lit_tidegsa.console import log
 from lit_tidegsa.data.config import BYTE_IDS
+from lit_tidegsa.data.decoding import marked_encoding
 from lit_tidegsa.errors import SettingError
 from lit_tidegsa.files import digest
 
@@ -27,6 +29,7 @@ class Tokenizer:
         self._cuttable = True
         if definition is not None:
             self._model = tokenizers.Tokenizer.from_str(definition)
+            self._end = self._model.id_to_token(end_of_text) or ""
             self._model.encode_special_tokens = True  # A document that quotes "<|endoftext|>" does not end there.
             words = self._model.pre_tokenizer
             self._cuttable = (
@@ -54,7 +57,27 @@ class Tokenizer:
     def encode(self, texts: list[str]) -> list[Sequence[int] | np.ndarray]:
         if self._model is None:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+        encoded = self._ids(texts)
+        for index, text in enumerate(texts):
+            # A model may hold the end marker as an ordinary word too. In two halves it stays text.
+            if self._end in text and self.end_of_text in encoded[index]:
+                halves = re.split(f"(?<={re.escape(self._end[0])})(?={re.escape(self._end[1:])})", text)
+                encoded[index] = [token for half in self._ids(halves) for token in half]
+        return encoded
+
+    def loses(self, text: str) -> bool:
+        """Whether the ids of `text` fail to spell it, spaces aside."""
+        if self._model is None:
+            return False
+        decoded = self._model.decode(self._ids([text])[0], skip_special_tokens=False)
+        return "".join(decoded.split()) != "".join(text.split())
+
+    def _ids(self, texts: list[str]) -> list[Any]:
+        assert self._model is not None
+        try:
+            return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # `tokenizers` raises a bare Exception.
+            raise SettingError("data.tokenizer", f"cannot encode this text ({error}); use bpe:N or bytes") from None
 
 
 def vocabulary_size(name: str) -> int:
@@ -75,12 +98,12 @@ def ready_made(name: str) -> Tokenizer | None:
             path = path / "tokenizer.json"
         elif not path.is_file() and path.suffix != ".json":
             path = _download(name)
-        model = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        model = tokenizers.Tokenizer.from_str((content := path.read_bytes()).decode(marked_encoding(content)))
         declared = _declared_end(path.with_name("tokenizer_config.json"))
     except Exception as error:  # `tokenizers` raises a bare Exception.
         raise SettingError(
             "data.tokenizer",
-            f"cannot load {name}: {str(error).strip().splitlines()[0]}. "
+            f"cannot load {name}: {(str(error).strip() or repr(error)).splitlines()[0]}. "
             "Use bpe:N, bytes, the path of a tokenizer.json, or a Hugging Face model that has one",
         ) from None
     model.no_truncation()
@@ -91,7 +114,8 @@ def ready_made(name: str) -> Tokenizer | None:
     if end is None:
         end = _END_OF_TEXT[0]
         model.add_special_tokens([end])
-    return Tokenizer(model.to_str(), model.token_to_id(end), max(model.get_vocab().values()) + 1)
+    vocabulary = model.get_vocab()
+    return Tokenizer(model.to_str(), vocabulary[end], max(vocabulary.values()) + 1)
 
 
 def train_bpe(size: int, texts: Iterable[str]) -> Tokenizer:
@@ -109,7 +133,7 @@ def train_bpe(size: int, texts: Iterable[str]) -> Tokenizer:
     model.train_from_iterator((part for text in texts for part in untrained.parts(text)), trainer)
     if model.get_vocab_size() < size:
         log.warning(f"the text gives bpe:{size} only {model.get_vocab_size()} tokens; the other ids are never used")
-    return Tokenizer(model.to_str(), model.token_to_id(_END_OF_TEXT[0]), size)
+    return Tokenizer(model.to_str(), model.get_vocab()[_END_OF_TEXT[0]], size)
 
 
 def _download(name: str) -> Path:
