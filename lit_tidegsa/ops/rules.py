@@ -23,6 +23,13 @@ def choose_backend(name: str) -> str:
     return chosen
 
 
+def check_shapes(*expected: tuple[str, Tensor | None, tuple[int, ...]]) -> None:
+    """Refuse by name any (name, tensor, shape) that does not fit: broadcasting would hide the mistake."""
+    for name, tensor, shape in expected:
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
 def delta2(
     q: Tensor,
     k: Tensor,
@@ -84,16 +91,14 @@ def _apply(
         raise ValueError(f"k and v must be [B, T, H, D], got {list(k.shape)} and {list(v.shape)}")
     address, payload = (v, k) if oja else (k, v)
     state_shape = (k.shape[0], k.shape[2], address.shape[3], payload.shape[3])
-    for name, tensor, shape in [
+    check_shapes(
         ("q", q, k.shape),
         ("v", v, (*k.shape[:3], v.shape[3])),
         ("log_decay", log_decay, address.shape),
         ("erase", erase, address.shape),
         ("write", write, payload.shape),
         ("state", state, state_shape),
-    ]:
-        if tensor is not None and tensor.shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    )
 
     dtype = torch.promote_types(v.dtype, torch.float32)
     state = v.new_zeros(state_shape, dtype=dtype) if state is None else state.to(dtype)
