@@ -1,7 +1,7 @@
 """The settings under `model.arch`."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from lit_tidegsa.errors import SettingError, nearest
 from lit_tidegsa.schema import Section, bounded
@@ -16,7 +16,19 @@ MIXERS = {
     "gdn2": "lit_tidegsa.nn.mixers.one_stage.Gdn2",
     "oja2": "lit_tidegsa.nn.mixers.one_stage.Oja2",
     "gsa": "lit_tidegsa.nn.mixers.gsa.Gsa",
+    "mamba3": "lit_tidegsa.nn.mixers.mamba3.Mamba3",
 }
+
+
+def split_import_path(path: str) -> tuple[str, str]:
+    """The module and class in `package.module.Class` or `package.module:Class`. It imports nothing."""
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    if not all(part.isidentifier() for part in [*module.split("."), name]):
+        raise SettingError(
+            "mixers",
+            f"unknown mixer {path!r}. {nearest(path, MIXERS)} Name a mixer of your own as package.module.Class.",
+        )
+    return module, name
 
 
 @dataclass(frozen=True)
@@ -70,8 +82,24 @@ class Gsa2Config(Section):
 
 
 @dataclass(frozen=True)
+class Mamba3Config(Section):
+    """Mamba-3 MIMO."""
+
+    state_dim: int = bounded(128, least=4)
+    """N, the size of B and C; the setting to vary for a state match."""
+    head_dim: int = bounded(64, least=1)
+    """P, the size of a head."""
+    expand: int = bounded(2, least=1)
+    """The inner width over d_model. The width is rounded to a whole number of heads."""
+    rank: int = bounded(4, least=1)
+    """R, the writes and reads a token."""
+
+
+@dataclass(frozen=True)
 class ArchConfig(Section):
     """The architecture."""
+
+    open_blocks = ("mixer_options",)
 
     vocab_size: int | None = bounded(None, least=1)
     """The tokenizer's by default; may be larger, never smaller."""
@@ -80,7 +108,7 @@ class ArchConfig(Section):
     n_layers: int = bounded(4, least=1, most=1024)
     """Number of layers."""
     n_heads: int = bounded(4, least=1)
-    """Heads in every mixer."""
+    """Heads in every mixer but mamba3."""
     n_kv_heads: int | None = bounded(None, least=1)
     """Key and value heads in attention; n_heads by default."""
     head_dim: int | None = bounded(None, least=1)
@@ -88,7 +116,7 @@ class ArchConfig(Section):
     mlp_hidden: int | None = bounded(None, least=1)
     """Width of the MLP; by default the multiple of 8 nearest to 8/3 d_model."""
     mixers: tuple[str, ...] = ("attention",)
-    """The pattern of mixers, repeated over depth: attention, swa, gsa2, gdn2, oja2 or gsa."""
+    """The pattern of mixers, repeated over depth: attention, swa, gsa2, gdn2, oja2, gsa, mamba3 or an import path."""
     window: int = bounded(2048, least=1)
     """Keys that a swa query sees, itself included."""
     rope_theta: float = bounded(10000.0, above=0)
@@ -101,16 +129,18 @@ class ArchConfig(Section):
     """The epsilon of every RMSNorm."""
     tide: TideConfig = field(default_factory=TideConfig)
     gsa2: Gsa2Config = field(default_factory=Gsa2Config)
+    mamba3: Mamba3Config = field(default_factory=Mamba3Config)
+    mixer_options: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The options of the mixers named by import path."""
 
     def check(self) -> None:
         if not self.mixers:
             raise SettingError("mixers", "needs at least one mixer")
         for name in self.mixers:
-            if name not in MIXERS:
-                raise SettingError("mixers", f"unknown mixer {name!r}. {nearest(name, MIXERS)}")
+            split_import_path(MIXERS.get(name, name))
         if len(self.mixers) > self.n_layers:
             raise SettingError("mixers", f"names {len(self.mixers)} mixers, but n_layers is only {self.n_layers}")
-        if self.head_dim is None and self.d_model % self.n_heads:
+        if self.head_dim is None and self.d_model % self.n_heads and set(self.mixers) != {"mamba3"}:
             raise SettingError(
                 "n_heads", f"{self.n_heads} does not divide d_model {self.d_model}; change one, or set head_dim"
             )
@@ -139,7 +169,7 @@ class ArchConfig(Section):
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.d_model // self.n_heads
+        return self.head_dim or max(1, self.d_model // self.n_heads)
 
     @property
     def mlp_size(self) -> int:
@@ -164,6 +194,12 @@ class ArchConfig(Section):
     @property
     def code_size(self) -> int:
         return self.gsa2.code_rank or self.key_size
+
+    @property
+    def mamba3_heads(self) -> int:
+        """expand × d_model / head_dim, to the nearest whole number and at least 1. A half rounds up."""
+        size = self.mamba3.head_dim
+        return max(1, (2 * self.mamba3.expand * self.d_model + size) // (2 * size))
 
     def resolved(self) -> Self:
         """The same architecture with a value in place of each null, `vocab_size` aside."""

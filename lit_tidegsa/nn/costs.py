@@ -5,6 +5,8 @@ from fractions import Fraction
 
 from torch import nn
 
+from lit_tidegsa.errors import SettingError
+
 QUANTITIES = ("params", "lookup_params", "matrix_params", "flops_per_token", "train_flops", "state_size")
 
 
@@ -24,7 +26,7 @@ class Cost:
 
 def count_costs(model: nn.Module, seq_len: int, tokens: int) -> dict[str, int | float]:
     """Each of `QUANTITIES` for a model, on any device, that trains on `tokens` in sequences of `seq_len`."""
-    shares: list[Cost] = [own(seq_len) for module in model.modules() if (own := getattr(module, "own_cost", None))]
+    shares = [_share(module, seq_len) for module in model.modules()]
     params = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     lookup = sum(share.lookup_params for share in shares)
     flops = 3 * sum(Fraction(share.flops) for share in shares)
@@ -36,6 +38,36 @@ def count_costs(model: nn.Module, seq_len: int, tokens: int) -> dict[str, int | 
         "train_flops": _number(flops * tokens),
         "state_size": sum(share.state for share in shares),
     }
+
+
+def _share(module: nn.Module, seq_len: int) -> Cost:
+    """What a module states. PyTorch's Linear and Conv1d state nothing, and are taken to run once on each token."""
+    own_cost = getattr(module, "own_cost", None)
+    if own_cost is None:
+        if isinstance(module, nn.Linear):
+            return Cost(flops=2 * module.weight.numel())
+        if isinstance(module, nn.Conv1d):
+            return Cost(flops=Fraction(2 * module.weight.numel(), module.stride[0]))
+        return Cost()
+    cost, name = own_cost(seq_len), type(module).__name__
+    if not isinstance(cost, Cost):
+        raise SettingError("mixers", f"{name}.own_cost must return a Cost, got {cost!r}")
+    if not cost.flops and not cost.lookup_params and (matrices := _uncounted(module)):
+        raise SettingError(
+            "mixers",
+            f"{name}.own_cost states no FLOPs, yet nothing else counts the work of {', '.join(matrices)}. "
+            "State it there, or hold each in a torch.nn.Linear, Conv1d or Embedding",
+        )
+    return cost
+
+
+def _uncounted(module: nn.Module, prefix: str = "") -> list[str]:
+    """The matrices whose work only this module's `own_cost` can state."""
+    found = [prefix + name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim >= 2]
+    for name, child in module.named_children():
+        if not hasattr(child, "own_cost") and not isinstance(child, nn.Linear | nn.Conv1d | nn.Embedding):
+            found += _uncounted(child, f"{prefix}{name}.")
+    return found
 
 
 def _number(value: Fraction | int) -> int | float:

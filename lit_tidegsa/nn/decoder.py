@@ -10,7 +10,8 @@ from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.nn.costs import Cost, count_costs
 from lit_tidegsa.nn.layers import Linear, RMSNorm, SwiGLU, Table
-from lit_tidegsa.nn.mixers import mixer_class
+from lit_tidegsa.nn.mixers.lookup import build_mixer, check_options, mixer_class
+from lit_tidegsa.nn.mixers.options import options_of
 from lit_tidegsa.ops.rules import choose_backend
 
 _BACKBONE_KEYS = {"vocab_size", "d_model", "n_layers", "mlp_hidden", "mixers"}
@@ -19,8 +20,10 @@ _BACKBONE_KEYS |= {"tie_embeddings", "embedding_norm", "norm_eps"}
 
 def keys_read(arch: ArchConfig) -> set[str]:
     """The dotted keys of `arch` that affect the model it describes."""
-    of_mixers = {key for name in arch.mixers for key in mixer_class(name).reads}
-    return _BACKBONE_KEYS | of_mixers | {f"tide.{key}" for key in tide.keys_read(arch.tide)}
+    keys = _BACKBONE_KEYS | {f"tide.{key}" for key in tide.keys_read(arch.tide)}
+    for cls in map(mixer_class, arch.mixers):
+        keys |= cls.keys_read(arch) | {f"mixer_options.{option}" for option in options_of(cls)}
+    return keys
 
 
 def costs_of(arch: ArchConfig, seq_len: int, tokens: int) -> dict[str, int | float]:
@@ -35,7 +38,7 @@ class Block(nn.Module):
     def __init__(self, arch: ArchConfig, index: int, backend: str) -> None:
         super().__init__()
         self.mixer_norm = RMSNorm(arch.d_model, arch.norm_eps)
-        self.mixer = mixer_class(arch.mixers[index % len(arch.mixers)])(arch, backend)
+        self.mixer = build_mixer(arch.mixers[index % len(arch.mixers)], arch, backend)
         self.mlp_norm = RMSNorm(arch.d_model, arch.norm_eps)
         self.mlp = SwiGLU(arch.d_model, arch.mlp_size)
         self.tide = tide.Injection(arch) if arch.tide.banks and index in arch.tide_layers else None
@@ -58,6 +61,7 @@ class Decoder(nn.Module):
         super().__init__()
         if arch.vocab_size is None:
             raise SettingError("vocab_size", "is required where there is no tokenizer to take it from")
+        check_options(arch)
         self.arch = arch
         self.backend = choose_backend(backend)
         self.embedding = Table(arch.vocab_size, arch.d_model)

@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from lit_tidegsa.nn.seeding import reseed
+
 STD = 0.02
 
 Generators = Callable[[str], torch.Generator]
@@ -17,12 +19,13 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def initialise(model: M, seed: int) -> M:
-    """Call `draw(generators)` on every module that has parameters of its own."""
+    """Give every parameter its start value: by its module's `draw(generators)`, or by `reseed` in a user's mixer."""
     with torch.no_grad():
         for path, module in model.named_modules():
-            if list(module.parameters(recurse=False)):
-                draw: Callable[[Generators], None] = getattr(module, "draw")  # noqa: B009
-                draw(functools.partial(_generator, seed, path))
+            generators = functools.partial(_generator, seed, path)
+            reseed(module, generators, STD)
+            if draw := getattr(module, "draw", None):
+                draw(generators)
     return model
 
 

@@ -1,27 +1,37 @@
-"""Mixers: the part of a layer that moves information between positions."""
+"""Mixers: the part of a layer that moves information between positions. This module exports all that one needs."""
 
-import pkgutil
+from collections.abc import Set
 from typing import ClassVar
 
 from torch import Tensor, nn
 
 from lit_tidegsa.nn.cache import Cache
-from lit_tidegsa.nn.config import MIXERS, ArchConfig
+from lit_tidegsa.nn.config import ArchConfig
+from lit_tidegsa.nn.costs import Cost
+
+__all__ = ["ArchConfig", "Cache", "Cost", "Mixer"]
 
 
 class Mixer(nn.Module):
-    """Maps [B, T, d] to [B, T, d] causally, and keeps what it needs for the next call in `cache.states[self]`."""
+    """Maps [B, T, d] to [B, T, d] causally, and keeps what it needs for the next call in `cache.states[self]`.
 
-    reads: ClassVar[frozenset[str]] = frozenset()
+    The arguments of a subclass's `__init__` that follow `arch` and `backend` are its `model.arch.mixer_options`.
+    """
+
+    reads: ClassVar[Set[str]] = frozenset()
     """The dotted keys of `model.arch` that affect it. A study refuses an arm that sets a key nothing reads."""
 
     def __init__(self, arch: ArchConfig, backend: str) -> None:
         super().__init__()
 
+    @classmethod
+    def keys_read(cls, arch: ArchConfig) -> set[str]:
+        """`reads`, less any key that other settings of `arch` leave without effect."""
+        return set(cls.reads)
+
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         raise NotImplementedError
 
-
-def mixer_class(name: str) -> type[Mixer]:
-    """The class behind a name in `model.arch.mixers`."""
-    return pkgutil.resolve_name(MIXERS[name])
+    def own_cost(self, seq_len: int) -> Cost:
+        """Its forward FLOPs a token and its state, leaving out the linear maps and convolutions that it holds."""
+        raise NotImplementedError

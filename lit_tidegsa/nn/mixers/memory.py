@@ -111,9 +111,18 @@ class MemoryMixer(Mixer):
         self.gate = LowRank(arch.d_model, arch.value_size, width, bias=True)
         self.out = Linear(width, arch.d_model)
 
+    @classmethod
+    def keys_read(cls, arch: ArchConfig) -> set[str]:
+        # Here head_dim is only the default of the other two.
+        return super().keys_read(arch) - ({"head_dim"} if arch.gsa2.key_dim and arch.gsa2.value_dim else set())
+
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         o = self.recall(x, self.q(x, cache), self.k(x, cache), self.v(x, cache), cache)
         return self.out(self.norm(o).flatten(2) * torch.sigmoid(self.gate(x)))
+
+    def own_cost(self, seq_len: int) -> Cost:
+        # Its memories and linear maps state their own.
+        return Cost()
 
     def recall(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
         """o, [B, T, H, Dv], from q and k, [B, T, H, Dk], and v, [B, T, H, Dv]."""

@@ -1,0 +1,100 @@
+"""The Mamba-3 MIMO baseline (arXiv:2603.15569). A head has a state [N, P], which each token writes and reads R times.
+
+    B, C = rotate(RMSNorm(W u) + bias, θ)     [R, N]; the maps are shared by the heads, the biases are not
+    Δ = softplus(W u + bias)      λ = sigmoid(W u)      α = exp(Δ A)      θ_t = θ_{t−1} + π Δ_t tanh(W u)
+    X = x_scale ⊙ W u                         [R, P]
+    y = Σ_r y_scale ⊙ (C S + D X) ⊙ SiLU(z_scale ⊙ W u)
+
+`ops.ssm` has the recurrence for S.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_tidegsa.nn.cache import Cache
+from lit_tidegsa.nn.config import ArchConfig, Mamba3Config
+from lit_tidegsa.nn.costs import Cost
+from lit_tidegsa.nn.init import Generators
+from lit_tidegsa.nn.layers import Linear, RMSNorm, widened
+from lit_tidegsa.nn.mixers import Mixer
+from lit_tidegsa.ops.ssm import mamba3
+
+
+class Mamba3(Mixer):
+    reads = frozenset(f"mamba3.{key}" for key in Mamba3Config.types())
+
+    def __init__(self, arch: ArchConfig, backend: str) -> None:
+        super().__init__(arch, backend)
+        self.backend = backend
+        d, heads, rank, n, p = (
+            arch.d_model,
+            arch.mamba3_heads,
+            arch.mamba3.rank,
+            arch.mamba3.state_dim,
+            arch.mamba3.head_dim,
+        )
+        self.heads, self.rank, self.numbers = heads, rank, heads * n * p
+        # The input map is held in parts, so that arms of different rank or state size still share the other parts.
+        self.z, self.x = Linear(d, heads * p), Linear(d, heads * p)
+        self.b, self.c = Linear(d, rank * n), Linear(d, rank * n)
+        self.step, self.rate, self.blend = Linear(d, heads), Linear(d, heads), Linear(d, heads)
+        self.turn = Linear(d, n // 4)
+        self.b_norm, self.c_norm = RMSNorm(n, arch.norm_eps), RMSNorm(n, arch.norm_eps)
+        self.out = Linear(heads * p, d)
+        # These are stored flat because the optimiser decays whatever has two dimensions or more.
+        self.b_bias, self.c_bias = (nn.Parameter(torch.empty(heads * rank * n)) for _ in range(2))
+        self.x_scale, self.z_scale, self.y_scale = (nn.Parameter(torch.empty(heads * rank * p)) for _ in range(3))
+        self.step_bias, self.skip = (nn.Parameter(torch.empty(heads)) for _ in range(2))
+
+    def draw(self, generators: Generators) -> None:
+        for parameter in (self.b_bias, self.c_bias, self.z_scale, self.skip):
+            parameter.fill_(1)
+        for parameter in (self.x_scale, self.y_scale):
+            parameter.fill_(1 / self.rank)
+        self.step_bias.uniform_(math.log(0.001), math.log(0.1), generator=generators("step_bias"))
+        self.step_bias.exp_().expm1_().log_()
+
+    def forward(self, u: Tensor, cache: Cache | None) -> Tensor:
+        cache = cache or Cache()
+        state, last_angles = cache.states.get(self, (None, 0.0))
+        step = F.softplus(widened(self.step(u)) + self.step_bias)
+        # The angles grow with the length, and only their differences matter, which fp32 would soon round away.
+        turns = math.pi * step[..., None] * widened(self.turn(u)).tanh()[:, :, None]
+        angles = last_angles + turns.double().cumsum(1)
+        cos, sin = (part[:, :, :, None].to(step.dtype) for part in (angles.cos(), angles.sin()))
+        b, c = (
+            _rotate(widened(norm(project(u).unflatten(-1, (1, self.rank, -1)))) + self._by_head(bias), cos, sin)
+            for project, norm, bias in [(self.b, self.b_norm, self.b_bias), (self.c, self.c_norm, self.c_bias)]
+        )
+        x, z = (
+            widened(project(u)).unflatten(-1, (self.heads, 1, -1)) * self._by_head(scale)
+            for project, scale in [(self.x, self.x_scale), (self.z, self.z_scale)]
+        )
+        log_decay = -step * _rate(widened(self.rate(u)))
+        y, state = mamba3(c, b, x, log_decay, step, widened(self.blend(u)).sigmoid(), state, self.backend)
+        cache.states[self] = state, angles[:, -1:].clone()
+        y = (y + self.skip[:, None, None] * x) * F.silu(z) * self._by_head(self.y_scale)
+        return self.out(y.sum(-2).flatten(2).to(u.dtype))
+
+    def own_cost(self, seq_len: int) -> Cost:
+        # The recurrent form: 2R each for the two writes and the read, and 2 to decay and to sum.
+        return Cost(flops=(6 * self.rank + 2) * self.numbers, state=self.numbers)
+
+    def _by_head(self, flat: Tensor) -> Tensor:
+        return flat.view(self.heads, self.rank, -1)
+
+
+def _rate(a: Tensor) -> Tensor:
+    """−A: 1 + a for a ≥ 0 and 1 / (1 − a) below, and at least 1e-4."""
+    return torch.where(a >= 0, 1 + a, 1 / (1 - a.clamp(max=0))).clamp(min=1e-4)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channels 2i and 2i + 1 by angle i. Channels beyond the last angle stay as they are."""
+    stop = 2 * cos.shape[-1]
+    even, odd = x[..., :stop].unflatten(-1, (-1, 2)).unbind(-1)
+    turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
+    return torch.cat([turned.flatten(-2), x[..., stop:]], dim=-1)

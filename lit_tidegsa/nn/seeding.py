@@ -1,0 +1,96 @@
+"""Seeded start values for a user's mixer, which fills its own tensors in `__init__` from PyTorch's global generator.
+
+Overwriting them all would undo what the author chose, and keeping them would ignore the run's seed. So the mixer is
+built again for each tensor, with the global generator seeded by that tensor's name, and the tensor is copied over.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+M = TypeVar("M", bound=nn.Module)
+
+_RECIPE = "_build_again"
+
+
+def build_reseedable(build: Callable[[], M]) -> M:
+    """`build()`, with the global generator left as it was, and marked for `reseed`."""
+    with _seeded(0):
+        module = build()
+    setattr(module, _RECIPE, build)
+    return module
+
+
+def reseed(module: nn.Module, generators: Callable[[str], torch.Generator], std: float) -> None:
+    """Give start values to every stored tensor under a module from `build_reseedable`; leave any other alone.
+
+    A Linear or Conv1d that is still as PyTorch made it starts as the built-in ones do, so that a comparison with them
+    is not also one of start values. A parameter left empty starts normal with deviation `std`.
+    """
+    build = getattr(module, _RECIPE, None)
+    if build is None:
+        return
+    probe = _built(build, 0)
+    made, stock = _tensors(probe), _stock_parameters(probe)
+    for name, tensor in _tensors(module).items():
+        generator = generators(name)
+        if name in stock and name.endswith("bias"):
+            tensor.zero_()
+        elif isinstance(stock.get(name), nn.Conv1d):
+            bound = tensor[0].numel() ** -0.5
+            tensor.uniform_(-bound, bound, generator=generator)
+        elif name in stock or (isinstance(tensor, nn.Parameter) and made[name].isnan().all()):
+            tensor.normal_(0, std, generator=generator)
+        else:
+            tensor.copy_(_tensors(_built(build, generator.initial_seed()))[name])
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint stores. Any other buffer must keep its built value, which is all that loading restores."""
+    stored = module.state_dict().keys()
+    return {name: x for name, x in itertools.chain(module.named_parameters(), module.named_buffers()) if name in stored}
+
+
+def _stock_parameters(probe: nn.Module) -> dict[str, nn.Module]:
+    """The parameters that hold PyTorch's default start, each with its layer. It resets those layers of the probe."""
+    found: dict[str, nn.Module] = {}
+    for path, layer in probe.named_modules():
+        if isinstance(layer, nn.Linear | nn.Conv1d):
+            before = {name: value.clone() for name, value in layer.named_parameters(path, recurse=False)}
+            with _seeded(0):
+                (nn.Linear if isinstance(layer, nn.Linear) else nn.Conv1d).reset_parameters(layer)  # type: ignore[arg-type]
+            for name, value in layer.named_parameters(path, recurse=False):
+                if name.endswith((".weight", ".bias")) and torch.equal(before[name], value):
+                    found[name] = layer
+    return found
+
+
+def _built(build: Callable[[], nn.Module], seed: int) -> nn.Module:
+    """A copy on the CPU, with NaN wherever nothing was written."""
+
+    def restart(*_: object) -> None:
+        # Each tensor is drawn from the head of the stream, so it does not depend on the sizes of those before it.
+        torch.default_generator.manual_seed(seed)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_seeded(seed))
+        stack.enter_context(torch.device("cpu"))
+        stack.enter_context(hooks.register_module_parameter_registration_hook(restart))
+        stack.enter_context(hooks.register_module_buffer_registration_hook(restart))
+        stack.enter_context(hooks.register_module_module_registration_hook(restart))
+        # In deterministic mode, `torch.empty` fills with NaN.
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.set_deterministic_debug_mode("warn")
+        return build()
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
