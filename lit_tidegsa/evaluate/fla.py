@@ -67,7 +67,7 @@ _RENAMES = {
 
 
 def read_fla(folder: Path) -> tuple[ArchConfig, dict[str, Tensor]]:
-    """The architecture and weights in a folder with `config.json` and `model.safetensors`, under our names."""
+    """The architecture and weights in a folder with `config.json` and safetensors files, under our names."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
         for key, allowed in _REQUIRED.items():
@@ -75,10 +75,17 @@ def read_fla(folder: Path) -> tuple[ArchConfig, dict[str, Tensor]]:
                 raise UserError(f"{folder}: {key} is {config.get(key)!r}; only {list(allowed)} can be reproduced")
         if config["num_v_heads"] not in (None, config["num_heads"]):
             raise UserError(f"{folder}: num_v_heads differs from num_heads, which cannot be reproduced")
-        weights = {_rename(name): tensor for name, tensor in load_file(folder / "model.safetensors").items()}
+        weights = {_rename(name): tensor for file in _shards(folder) for name, tensor in load_file(file).items()}
         return _architecture(config, weights), weights
-    except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
+    except (OSError, KeyError, AttributeError, UnicodeError, json.JSONDecodeError, SafetensorError) as error:
         raise UserError(f"{folder}: not a flash-linear-attention GSA2 model ({error!r})") from None
+
+
+def _shards(folder: Path) -> list[Path]:
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists() or not index.exists():
+        return [whole]
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
 def _architecture(config: dict[str, Any], weights: dict[str, Tensor]) -> ArchConfig:
@@ -92,9 +99,9 @@ def _architecture(config: dict[str, Any], weights: dict[str, Tensor]) -> ArchCon
             "head_dim": config["head_dim"],
             "mlp_hidden": len(weights["layers.0.mlp.up.weight"]),
             "mixers": ["gsa2"],
-            "tie_embeddings": "head.weight" not in weights,
+            "tie_embeddings": config.get("tie_word_embeddings", False) and "head.weight" not in weights,
             "norm_eps": config["norm_eps"],
-            "gsa2.slots": config["num_slots"],
+            "gsa2.slots": config["num_slots"] or config["head_dim"],
             "gsa2.value_dim": len(weights["layers.0.mixer.norm.weight"]),
             "gsa2.code_rank": config["w_rank"],
             "gsa2.activation": {"swish": "silu", "none": "identity"}.get(activation, activation),

@@ -1,0 +1,111 @@
+"""Models saved by flash-linear-attention 0.6.2, with the logits that its own kernels gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lit_tidegsa
+from lit_tidegsa.errors import UserError
+
+safetensors = pytest.importorskip("safetensors.torch")
+read_fla = pytest.importorskip("lit_tidegsa.evaluate.fla").read_fla
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "fla-gsa2"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURES / "silu", tmp_path / "model")
+
+
+def edit(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def drop(folder, name):
+    weights = safetensors.load((folder / "model.safetensors").read_bytes())
+    del weights[name]
+    safetensors.save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", ["silu", "softmax"])
+def test_the_logits_are_reproduced(name):
+    model = lit_tidegsa.load(FIXTURES / name)
+    expected = safetensors.load_file(FIXTURES / name / "expected.safetensors")
+    assert not model.training
+    with torch.no_grad():
+        assert_close(model(expected["input_ids"]), expected["logits"], atol=1e-3, rtol=0)
+
+
+UNSUPPORTED = {
+    "model_type": "gla",
+    "level2_axis": "head",
+    "attn": {"layers": [1], "num_heads": 2},
+    "attnres_block_size": 2,
+    "conv_bias": True,
+    "conv_size": 3,
+    "hidden_act": "gelu",
+    "num_v_heads": 4,
+    "oja_lower_bound": 8.0,
+    "oja_out_act": "relu",
+    "oja_scale": 1.0,
+    "gdn_scale": 1.0,
+    "use_gdn_qk_l2norm_in_kernel": False,
+    "use_oja_k_l2norm": False,
+    "use_oja_q_l2norm": False,
+    "use_short_conv": False,
+    "use_w_conv": False,
+    "use_w_l2norm": False,
+    "w_clip": 0.5,
+    "w_l2norm_eps": 0.1,
+    "w_scale": 2.0,
+}
+
+
+@pytest.mark.parametrize("key", UNSUPPORTED)
+def test_a_setting_that_cannot_be_reproduced_is_named(folder, key):
+    edit(folder, **{key: UNSUPPORTED[key]})
+    with pytest.raises(UserError, match=f": {key} "):
+        lit_tidegsa.load(folder)
+
+
+def test_null_slots_means_the_head_size(folder):
+    edit(folder, num_slots=None)
+    assert read_fla(folder)[0].gsa2.slots == 32
+
+
+def test_a_tied_head_is_the_embedding(folder):
+    edit(folder, tie_word_embeddings=True)
+    drop(folder, "lm_head.weight")
+    assert lit_tidegsa.load(folder).arch.tie_embeddings
+
+
+def test_a_missing_head_is_not_taken_for_a_tied_one(folder):
+    drop(folder, "lm_head.weight")
+    with pytest.raises(UserError, match=r"head\.weight"):
+        lit_tidegsa.load(folder)
+
+
+def test_a_sharded_model_loads(folder):
+    weights = safetensors.load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        safetensors.save_file({name: weights[name] for name in weights if shards[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_close(lit_tidegsa.load(folder).state_dict(), lit_tidegsa.load(FIXTURES / "silu").state_dict())
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize("content", [None, b"", b"[1]", b"\xff\xfe\xfd garbage"], ids=repr)
+def test_a_damaged_folder_is_a_user_error(folder, name, content):
+    (folder / name).unlink()
+    if content is not None:
+        (folder / name).write_bytes(content)
+    with pytest.raises(UserError, match="not a flash-linear-attention GSA2 model"):
+        lit_tidegsa.load(folder)
