@@ -1,0 +1,17 @@
+# The laptop size: a dense Transformer that trains in under a minute on one core, on text that needs no download.
+model:
+  arch:
+    d_model: 64
+    n_layers: 2
+    n_heads: 2
+    window: 32
+    gsa2: {slots: 16}
+  optim: {lr: 6.0e-3}
+data:
+  source: builtin:python
+  tokenizer: bpe:1024
+  seq_len: 128
+  batch_size: 16
+  max_eval_bytes: 200_000
+trainer:
+  max_steps: 250

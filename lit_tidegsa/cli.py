@@ -1,0 +1,161 @@
+"""The command line: `lightning`, `tidegsa` and `python -m lit_tidegsa` are this one program.
+
+Each command imports what it needs when it runs, because torch takes seconds to import and Lightning longer.
+"""
+
+import argparse
+import json
+import logging
+import shutil
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lit_tidegsa import __version__
+from lit_tidegsa.console import log, show_messages
+from lit_tidegsa.errors import UserError
+
+_LIGHTNING_COMMANDS = {
+    "fit": "train one run, then score it on validation and test",
+    "validate": "score a checkpoint on the validation split",
+    "test": "score a checkpoint on the test split",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns the exit code: 2 for a user's mistake, and otherwise non-zero for a job that failed or was stopped."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    show_messages(logging.INFO)
+    try:
+        if arguments and arguments[0] in _LIGHTNING_COMMANDS:
+            from lit_tidegsa.train.command import main as train
+
+            return train(arguments[0], arguments[1:])
+        parser = _parser()
+        options, rest = parser.parse_known_args(arguments)
+        if options.command == "prepare":
+            return _prepare(rest, options.json)
+        if rest:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        return options.run(options)
+    except UserError as error:
+        log.error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        log.error("interrupted")
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tidegsa", description="Matched, multi-seed ablations of language-model architectures.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"lit_tidegsa {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add(name: str, summary: str, run: Callable[[Any], int] | None = None, **more: Any) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False, **more)
+        command.set_defaults(run=run)
+        return command
+
+    def add_study(name: str, summary: str) -> argparse.ArgumentParser:
+        command = add(name, summary, _study)
+        command.add_argument("study", type=Path, metavar="STUDY.yaml")
+        command.add_argument(
+            "--size", action="append", metavar="NAME", help="one of the study's sizes, by default the first; repeatable"
+        )
+        return command
+
+    for name, summary in _LIGHTNING_COMMANDS.items():
+        add(name, summary)
+    init = add("init", "write the shipped configs/ and sweeps/ into a folder", _init)
+    init.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="by default, this one")
+    prepare = add(
+        "prepare",
+        "tokenise a config's data ahead of time",
+        usage="%(prog)s --config X.yaml [--data.KEY=VALUE] [--json]",
+    )
+    plan = add_study("plan", "show a study's arms, costs, matches and number of runs")
+    plan.add_argument("--time", action="store_true", help="time a few steps of each arm here, to estimate the hours")
+    sweep = add_study("sweep", "do the runs that a study lacks, then report")
+    sweep.add_argument(
+        "--workers", type=_positive, default=1, metavar="N", help="runs at a time, which share the cores or GPUs"
+    )
+    add_study("status", "count a study's runs: done, running, failed and left")
+    report = add_study("report", "compare a study's arms, and write the page, tables and figures")
+    report.add_argument("--metric", metavar="M", help="any logged metric; by default the study's")
+    report.add_argument(
+        "--direction", choices=("minimize", "maximize"), help="which way is better, for a metric of your own"
+    )
+    for command in (prepare, plan, report):
+        command.add_argument("--json", action="store_true", help="print JSON alone")
+    ui = add("ui", "serve the MLflow UI on this folder's runs, on 127.0.0.1", _ui)
+    ui.add_argument("--port", type=_positive, default=5000, help="by default 5000")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def _study(options: argparse.Namespace) -> int:
+    from lit_tidegsa.study import commands
+
+    return getattr(commands, options.command)(options)
+
+
+def _init(options: argparse.Namespace) -> int:
+    package = Path(__file__).parent
+    shipped = package / "shipped" if (package / "shipped").is_dir() else package.parent
+    files = [path for name in ("configs", "sweeps") for path in sorted((shipped / name).rglob("*.yaml"))]
+    written = 0
+    try:
+        for source in files:
+            target = options.folder / source.relative_to(shipped)
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+                written += 1
+            elif target.read_bytes() != source.read_bytes():
+                log.warning(f"kept your {target}, which differs from the shipped one")
+    except OSError as error:
+        raise UserError(f"cannot write to {options.folder}: {error}") from None
+    log.info(f"Wrote {written} files to {options.folder.absolute()}. There, try: tidegsa sweep sweeps/quickstart.yaml")
+    return 0
+
+
+def _prepare(arguments: list[str], as_json: bool) -> int:
+    from lit_tidegsa.data.cache import prepare
+    from lit_tidegsa.train.settings import parse_request
+
+    settings = parse_request(arguments).settings
+    with settings.naming_origins():
+        corpus = prepare(settings.config().data)
+    facts = {"documents": corpus.documents, "tokens": sum(corpus.tokens.values()), "fingerprint": corpus.fingerprint}
+    if as_json:
+        print(json.dumps(facts | {"splits": corpus.tokens, "skipped_rows": corpus.skipped_rows}, indent=1))
+    else:
+        print("{documents:,} documents, {tokens:,} tokens, fingerprint {fingerprint}".format(**facts))
+        print(corpus.folder)
+    return 0
+
+
+def _ui(options: argparse.Namespace) -> int:
+    from lit_tidegsa.train.tracking import Store, runs_folder, store_exists
+
+    if not store_exists():
+        log.warning(f"there are no runs in {runs_folder()} yet; the UI shows those of the folder it is started in")
+    store = Store()
+    if store.is_server:
+        print(f"MLFLOW_TRACKING_URI names a server, which has its own UI: {store.address}")
+        return 0
+    try:
+        socket.create_server(("127.0.0.1", options.port)).close()
+    except (OSError, OverflowError) as error:
+        raise UserError(f"cannot listen on port {options.port} ({error}); choose another with --port") from None
+    print(f"MLflow UI: http://127.0.0.1:{options.port}  (Ctrl-C stops it)", flush=True)
+    return store.serve(options.port)

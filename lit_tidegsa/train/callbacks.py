@@ -1,0 +1,186 @@
+"""The callbacks that every run has. They are added in code, so no config can displace them."""
+
+import math
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from lit_tidegsa.console import log, stderr
+from lit_tidegsa.files import replacing
+from lit_tidegsa.train import checkpoint
+from lit_tidegsa.train.module import LanguageModel
+from lit_tidegsa.train.processes import StopRequest
+from lit_tidegsa.train.record import Record
+from lit_tidegsa.train.tracking import Ending, last_checkpoint
+
+DIVERGED_EXIT_CODE = 3
+
+
+class Halt(Exception):
+    """Raised on every rank at the same point, to end a run before its last step."""
+
+    def __init__(self, ending: Ending, cause: str, exit_code: int) -> None:
+        super().__init__(cause)
+        self.ending, self.exit_code = ending, exit_code
+
+
+class Recorder(Callback):
+    """Logs the metrics, each beside the tokens, FLOPs and seconds spent so far, and halts a run that diverges."""
+
+    def __init__(self, model: LanguageModel, flops_per_token: float, step: int) -> None:
+        self.model, self.flops_per_token, self.step = model, flops_per_token, step
+        self.latest: dict[str, float] = {}
+        self.validated_at: int | None = None
+        self._seconds = 0.0
+        self._clock, self._clock_step = 0.0, step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self._seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seconds = state_dict["seconds"]
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        self._clock = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if self.validated_at == self.step:  # Scoring and saving are not training time.
+            self._clock = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self.step, settings = trainer.global_step, self.model.config.trainer
+        if self.step % (settings.log_every_n_steps or 10) == 0:
+            self.log_training(trainer)
+
+    def on_validation_start(self, trainer: Trainer, _: Any) -> None:
+        self.log_training(trainer)
+
+    def on_train_end(self, trainer: Trainer, _: Any) -> None:
+        self.log_training(trainer)
+
+    def log_training(self, trainer: Trainer) -> None:
+        """Log the last step, unless that is done. Every rank must call it."""
+        if self.step == self._clock_step:
+            return
+        loss = self.model.summed(self.model.loss_share).item()  # This also waits for the device.
+        now, per_step = time.perf_counter(), self.model.config.tokens_per_step
+        speed = (self.step - self._clock_step) * per_step / (now - self._clock)
+        self._seconds += now - self._clock
+        self._clock, self._clock_step = now, self.step
+        metrics = {
+            "train/loss": loss,
+            "train/lr": trainer.optimizers[0].param_groups[0]["lr"],
+            "train/grad_norm": math.nan if self.model.grad_norm is None else self.model.grad_norm.item(),
+            "train/tokens": self.step * per_step,
+            "train/flops": self.step * per_step * self.flops_per_token,
+            "train/seconds": self._seconds,
+            "train/tokens_per_second": speed,
+        }
+        self._log(trainer, metrics)
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        if not trainer.sanity_checking:
+            self.validated_at = self.step
+            self._log(trainer, self.model.scores)
+
+    def on_test_end(self, trainer: Trainer, _: Any) -> None:
+        self._log(trainer, self.model.scores)
+
+    def _log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        for key, value in metrics.items():
+            if key.endswith("/loss") and not math.isfinite(value):
+                raise Halt(Ending.DIVERGED, f"{key} is {value} at step {self.step}", DIVERGED_EXIT_CODE)
+        self.latest |= metrics
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, self.step)
+
+
+class Keeper(Callback):
+    """Saves a checkpoint at each validation, at the end, and when any rank is told to stop."""
+
+    def __init__(self, recorder: Recorder, record: Record, stop: StopRequest) -> None:
+        self.recorder, self.model, self.record, self.stop = recorder, recorder.model, record, stop
+        self._saved_at: int | None = None
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # Here, rather than at the end of a step, a validation that was due has been done.
+        number = self.stop.signal
+        if trainer.world_size > 1:
+            number = int(trainer.strategy.reduce(torch.tensor(number, device=self.model.device), reduce_op="max"))
+        if number:
+            self.recorder.log_training(trainer)
+            self._save(trainer)
+            raise Halt(Ending.STOPPED, f"{signal.Signals(number).name} at step {trainer.global_step}", 128 + number)
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, _: Any) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        if self.model.config.trainer.enable_checkpointing is not False and self._saved_at != trainer.global_step:
+            trainer.save_checkpoint(last_checkpoint(self.record.run_id), weights_only=False)
+            self._saved_at = trainer.global_step
+
+    def on_save_checkpoint(self, trainer: Trainer, _: Any, content: dict[str, Any]) -> None:
+        content[checkpoint.ENTRY] = checkpoint.describe(self.model.config, self.model.corpus, self.record.run_id)
+        # Lightning resumes from whichever hook it was saved in, and may then skip a batch or repeat a validation.
+        # This says "between two steps of the one epoch" whatever the hook.
+        loop = content["loops"]["fit_loop"]
+        for name, counts in [
+            ("epoch_loop.batch_progress", [trainer.global_step] * 4),
+            ("epoch_loop.val_loop.batch_progress", [0] * 4),
+            ("epoch_progress", [1, 1, 0, 0]),
+        ]:
+            for scope in ("total", "current"):
+                loop[name][scope] = dict(zip(("ready", "started", "processed", "completed"), counts, strict=True))
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writer goes through the temp folder, and its reader may unpickle."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with replacing(Path(path)) as file:
+            torch.save(checkpoint, file)
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        return checkpoint.load_safely(Path(path))
+
+
+class Display(Callback):
+    """A progress bar in a terminal, and a line at each validation."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+        self.progress = Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal)
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        self.progress.start()
+        self.task = self.progress.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self.progress.update(self.task, completed=trainer.global_step, description=self._summary())
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            log.info(f"step {trainer.global_step}/{trainer.max_steps}  {self._summary()}")
+
+    def on_train_end(self, *_: Any) -> None:
+        self.progress.stop()
+
+    on_exception = on_train_end
+
+    def _summary(self) -> str:
+        shown = {"train/loss": "train/loss {:.4f}", "val/loss": "val/loss {:.4f}"}
+        shown["train/tokens_per_second"] = "{:,.0f} tokens/s"
+        latest = self.recorder.latest
+        return "  ".join(form.format(latest[key]) for key, form in shown.items() if key in latest)

@@ -1,0 +1,61 @@
+"""`lightning fit|validate|test`. Every setting is checked, and the data tokenised, before Lightning is imported."""
+
+import contextlib
+import logging
+import os
+
+from lit_tidegsa.console import log
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.processes import PARENT_VARIABLE, StopRequest, die_with_parent
+from lit_tidegsa.train.settings import Request, parse_request
+from lit_tidegsa.yaml_io import dump_yaml
+
+
+def main(command: str, arguments: list[str]) -> int:
+    """Returns the exit code."""
+    if {"-h", "--help"} & set(arguments):
+        from lit_tidegsa.train.lightning_cli import Cli
+
+        Cli(command, RunConfig(), ["--help"])  # Exits.
+    follower = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0) > 0
+    if follower:
+        log.setLevel(logging.ERROR)
+    stop = StopRequest()
+    # Rank 0 has opened the run by the time it starts another rank, so that one must live to stop with it.
+    with stop.listening() if follower and PARENT_VARIABLE in os.environ else contextlib.nullcontext():
+        die_with_parent()
+        return _run(command, parse_request(arguments), stop)
+
+
+def _run(command: str, request: Request, stop: StopRequest) -> int:
+    from lit_tidegsa.data.batches import check_supply
+    from lit_tidegsa.data.cache import prepare
+    from lit_tidegsa.data.tokenizer import vocabulary_size
+    from lit_tidegsa.nn.decoder import costs_of
+    from lit_tidegsa.train import resume
+    from lit_tidegsa.train.checkpoint import read_checkpoint
+
+    training = command == "fit"
+    saved = read_checkpoint(request.ckpt_path) if request.ckpt_path else None
+    settings = resume.on_top_of(saved, request.settings) if saved else request.settings
+    config = settings.config()
+    with settings.naming_origins():
+        config = config.resolved(vocabulary_size(config.data.tokenizer))
+        if request.print_config:
+            print(dump_yaml(config.to_dict()), end="")
+            return 0
+        if saved:
+            resume.check_settings(saved, config, training)
+        costs = costs_of(config.model.arch, config.data.seq_len, config.tokens)
+        corpus = prepare(config.data)
+        if saved:
+            resume.check_data(saved, corpus, training)
+        if training:
+            check_supply(corpus, config.data, config.trainer.max_steps)
+        elif not saved:
+            log.warning("there is no --ckpt_path, so these are the scores of an untrained model")
+    log.info(f"{costs['params']:,} parameters, {costs['flops_per_token']:,.0f} FLOPs a token")
+
+    from lit_tidegsa.train.session import run
+
+    return run(command, config, corpus, saved, request.forwarded, stop)

@@ -1,0 +1,213 @@
+"""A run's whole config. It mirrors Lightning's Trainer keys so that they can be checked without importing Lightning."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self
+
+from lit_tidegsa.data.config import DataConfig
+from lit_tidegsa.errors import SettingError
+from lit_tidegsa.nn.config import ArchConfig
+from lit_tidegsa.schema import Section, bounded
+
+PLACEMENT_KEYS = frozenset(
+    {
+        "data.micro_batch_size",
+        "mlflow.experiment",
+        "mlflow.run_name",
+        "trainer.accelerator",
+        "trainer.default_root_dir",
+        "trainer.devices",
+        "trainer.enable_checkpointing",
+        "trainer.enable_model_summary",
+        "trainer.enable_progress_bar",
+        "trainer.logger",
+        "trainer.num_nodes",
+        "trainer.profiler",
+        "trainer.strategy",
+    }
+)
+"""Keys that say where a run happens or what it shows, and not what it computes."""
+
+OBJECT_KEYS = ("callbacks", "logger", "plugins", "profiler", "strategy")
+"""Trainer keys that may name a class to import. LightningCLI checks and builds these."""
+
+_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+_BY_STEPS = "a run is measured in optimiser steps; set trainer.max_steps"
+
+
+@dataclass(frozen=True)
+class OptimConfig(Section):
+    """AdamW, with a linear warm-up and then a cosine decay."""
+
+    lr: float = bounded(3e-3, least=0)
+    """The peak learning rate."""
+    betas: tuple[float, float] = bounded((0.9, 0.95), least=0, most=0.999999)
+    """Adam's two decay rates."""
+    weight_decay: float = bounded(0.1, least=0)
+    """Applies to matrices, tables and convolutions; not to gains, biases or decay parameters."""
+    warmup: float = bounded(0.05, least=0, most=1)
+    """The share of max_steps spent warming up."""
+    min_lr_ratio: float = bounded(0.1, least=0, most=1)
+    """The learning rate at the last step, as a share of the peak."""
+    z_loss: float = bounded(0.0, least=0)
+    """Weight of the squared log-partition in the training objective. No reported loss includes it."""
+
+
+@dataclass(frozen=True)
+class ModelConfig(Section):
+    """The model and its optimiser."""
+
+    backend: Literal["auto", "reference", "torch", "triton", "fla"] = "auto"
+    """What computes the recurrent mixers: torch (chunkwise; the choice of auto) or reference (a token loop)."""
+    arch: ArchConfig = field(default_factory=ArchConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+
+    def check(self) -> None:
+        if self.backend in ("triton", "fla"):
+            raise SettingError("backend", f"this release has no {self.backend} back end; use auto, torch or reference")
+
+
+@dataclass(frozen=True)
+class TrainerConfig(Section):
+    """Arguments of Lightning's Trainer, with our defaults. One Lightning batch is one optimiser step."""
+
+    max_steps: int = bounded(500, least=1)
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    devices: int | str | tuple[int, ...] = "auto"
+    num_nodes: int = bounded(1, least=1)
+    strategy: Any = "auto"
+    precision: int | str | None = "32-true"
+    gradient_clip_val: float | None = bounded(1.0, least=0)
+    gradient_clip_algorithm: Literal["norm", "value"] | None = "norm"
+    val_check_interval: int | float | None = bounded(0.25, above=0)
+    limit_val_batches: int | float | None = bounded(None, least=0)
+    limit_test_batches: int | float | None = bounded(None, least=0)
+    num_sanity_val_steps: int | None = bounded(0, least=-1)
+    log_every_n_steps: int | None = bounded(10, least=1)
+    min_steps: int | None = None
+    max_time: str | dict[str, int] | None = None
+    fast_dev_run: bool | int = False
+    deterministic: bool | Literal["warn"] | None = None
+    benchmark: bool | None = None
+    detect_anomaly: bool = False
+    inference_mode: bool = True
+    enable_checkpointing: bool | None = True
+    enable_progress_bar: bool | None = True
+    enable_model_summary: bool | None = False
+    default_root_dir: str | None = None
+    logger: Any = None
+    callbacks: Any = None
+    plugins: Any = None
+    profiler: Any = None
+
+    fixed: ClassVar[Mapping[str, tuple[Any, str]]] = {
+        "accumulate_grad_batches": (
+            1,
+            "accumulation follows from data.batch_size and data.micro_batch_size; set those",
+        ),
+        "max_epochs": (-1, _BY_STEPS),
+        "min_epochs": (0, _BY_STEPS),
+        "limit_train_batches": (1.0, _BY_STEPS),
+        "check_val_every_n_epoch": (1, "there are no epochs; set trainer.val_check_interval, in optimiser steps"),
+        "overfit_batches": (0.0, "is not supported; set a small data.max_tokens"),
+        "reload_dataloaders_every_n_epochs": (0, "there are no epochs"),
+        "use_distributed_sampler": (False, "each rank takes its slice of one global batch, with no sampler"),
+        "limit_predict_batches": (None, "there is no predict command"),
+        "barebones": (False, "is not supported; set trainer.logger and trainer.enable_checkpointing to false"),
+        "sync_batchnorm": (False, "the models have no batch norm"),
+        "enable_autolog_hparams": (True, "the whole config is always recorded"),
+        "model_registry": (None, "is not supported"),
+    }
+
+    def check(self) -> None:
+        if self.precision_name not in (*_PRECISIONS.values(), "bf16-true"):
+            raise SettingError(
+                "precision", f"expected 32-true, bf16-mixed, 16-mixed, bf16-true or 64-true, got {self.precision!r}"
+            )
+        if isinstance(self.strategy, str) and self.strategy not in _STRATEGIES:
+            raise SettingError("strategy", f"expected one of {', '.join(_STRATEGIES)}, got {self.strategy!r}")
+        if self.device_count == 0:
+            raise SettingError("devices", f"expected auto, a count or a list of GPU numbers, got {self.devices!r}")
+        for key in ("val_check_interval", "limit_val_batches", "limit_test_batches"):
+            if isinstance(value := getattr(self, key), float) and value > 1:
+                raise SettingError(key, f"expected a whole number, or a share of at most 1.0, got {value}")
+
+    @property
+    def precision_name(self) -> str:
+        name = str(self.precision or "32")
+        return _PRECISIONS.get(name, name)
+
+    @property
+    def device_count(self) -> int | None:
+        """Processes a node; None for all the GPUs there are, and 0 if `devices` makes no sense."""
+        if isinstance(self.devices, tuple):
+            return len(self.devices)
+        text = str(self.devices)
+        if text in ("auto", "-1"):
+            return None
+        numbers = [part.strip() for part in text.split(",") if part.strip()]
+        if not all(number.isdecimal() for number in numbers) or not numbers:
+            return 0
+        return len(numbers) if "," in text else int(text)
+
+    @property
+    def validation_steps(self) -> int:
+        """Optimiser steps between validations. A fraction is a share of the run."""
+        interval = self.val_check_interval or 1.0
+        return interval if isinstance(interval, int) else max(1, round(interval * self.max_steps))
+
+    def resolved(self) -> Self:
+        """With one spelling for each precision, and `fast_dev_run` written out as the settings it stands for."""
+        changes: dict[str, Any] = {"precision": self.precision_name}
+        if self.fast_dev_run:
+            changes |= dict.fromkeys(("max_steps", "limit_val_batches", "limit_test_batches"), int(self.fast_dev_run))
+            changes |= dict.fromkeys(("fast_dev_run", "logger", "enable_checkpointing"), False)
+        return self.updated(changes)
+
+
+@dataclass(frozen=True)
+class MlflowConfig(Section):
+    """Where in MLflow a run goes. A study chooses these itself."""
+
+    experiment: str = "tidegsa"
+    """The experiment's name."""
+    run_name: str | None = None
+    """The run's name; by default made from the architecture and the seed."""
+
+    def check(self) -> None:
+        if not self.experiment.strip():
+            raise SettingError("experiment", "is empty")
+
+
+@dataclass(frozen=True)
+class RunConfig(Section):
+    seed_everything: int = bounded(0, least=0, most=2**32 - 1)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.data.batch_size * self.data.seq_len
+
+    @property
+    def tokens(self) -> int:
+        """Tokens that the whole run trains on."""
+        return self.tokens_per_step * self.trainer.max_steps
+
+    def resolved(self, tokenizer_size: int) -> Self:
+        """With a value in place of each null that stands for one."""
+        arch = self.model.arch.resolved()
+        if arch.vocab_size is None:
+            arch = dataclasses.replace(arch, vocab_size=tokenizer_size)
+        elif arch.vocab_size < tokenizer_size:
+            raise SettingError(
+                "model.arch.vocab_size",
+                f"{arch.vocab_size} is smaller than the {tokenizer_size} ids of {self.data.tokenizer}; "
+                "raise it, or remove it to take the tokenizer's",
+            )
+        model = dataclasses.replace(self.model, arch=arch)
+        return dataclasses.replace(self, model=model, trainer=self.trainer.resolved())

@@ -1,0 +1,125 @@
+"""LightningCLI: it builds the Trainer and the objects that a config names, and writes the help."""
+
+import json
+import logging
+import subprocess
+import warnings
+from typing import Any
+
+import torch
+from jsonargparse import set_parsing_settings
+from lightning import Callback, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lit_tidegsa.data.config import DataConfig
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.train.callbacks import AtomicCheckpointIO
+from lit_tidegsa.train.config import OBJECT_KEYS, MlflowConfig, ModelConfig, RunConfig, TrainerConfig
+
+for _name in ("lightning.pytorch", "lightning.fabric"):
+    logging.getLogger(_name).setLevel(logging.WARNING)
+
+
+class Cli(LightningCLI):
+    """Handed settings that are already checked, because jsonargparse lets some mistakes through."""
+
+    def __init__(self, command: str, config: RunConfig, flags: list[str]) -> None:
+        self._arguments = [f"--config={json.dumps({'trainer': config.trainer.to_dict()})}", *flags]
+        set_parsing_settings(docstring_parse_attribute_docstrings="--help" in flags)
+        super().__init__(
+            seed_everything_default=config.seed_everything,
+            trainer_defaults={key: value for key, value in TrainerConfig().to_dict().items() if key != "callbacks"},
+            parser_kwargs={"prog": f"lightning {command}", "description": None, "usage": "%(prog)s [options]"},
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            run=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        seed_help = "Decides the start values and the order of the data."
+        parser.add_argument("--seed_everything", type=int, default=self.seed_everything_default, help=seed_help)
+        parser.add_argument("--ckpt_path", help="The checkpoint to resume or score. Its settings become the defaults.")
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for key, section in {"model": ModelConfig, "data": DataConfig, "mlflow": MlflowConfig}.items():
+            parser.add_class_arguments(section, key, instantiate=False)
+        parser.add_class_arguments(
+            Trainer, "trainer", skip=set(TrainerConfig.fixed), instantiate=False, fail_untyped=False
+        )
+        parser.set_defaults({f"trainer.{key}": value for key, value in self.trainer_defaults.items()})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self._arguments)
+
+    def instantiate_classes(self) -> None:
+        """The model and data need the token cache, so they are built outside, before `make_trainer`."""
+        self.config_init = self.parser.instantiate(self.config)
+
+    def objects(self) -> dict[str, Any]:
+        """The settings that name classes, with the flags applied, by dotted key."""
+        parsed = json.loads(self.parser.dump(self.config, format="json", skip_none=False))["trainer"]
+        return {f"trainer.{key}": parsed[key] for key in OBJECT_KEYS}
+
+    def make_trainer(self, settings: TrainerConfig, record: Logger, callbacks: list[Callback]) -> Trainer:
+        given = self.config_init.trainer
+        others = [logger for logger in _as_list(given.logger) if isinstance(logger, Logger)]
+        callbacks = [*callbacks, *_as_list(given.callbacks)]
+        on_gpu = torch.cuda.is_available()
+        try:
+            trainer = self.instantiate_trainer(
+                # Left to itself, Lightning would choose Apple's MPS, which has no fp64.
+                accelerator="cpu" if settings.accelerator == "auto" and not on_gpu else settings.accelerator,
+                logger=False if given.logger is False else [record, *others],
+                callbacks=callbacks,
+                plugins=[AtomicCheckpointIO(), *_as_list(given.plugins)],
+                default_root_dir=settings.default_root_dir or record.save_dir,
+                val_check_interval=settings.validation_steps,
+                check_val_every_n_epoch=None,
+                use_distributed_sampler=False,
+                enable_checkpointing=any(type(one).__name__.endswith("Checkpoint") for one in callbacks),
+                enable_progress_bar=any(type(one).__name__.endswith("ProgressBar") for one in callbacks),
+            )
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise UserError(f"trainer: {error}") from None
+        strategy = trainer.strategy
+        if not isinstance(strategy, SingleDeviceStrategy) and (
+            type(strategy) is not DDPStrategy or getattr(strategy.launcher, "is_interactive_compatible", False)
+        ):
+            raise UserError(f"trainer.strategy: {type(strategy).__name__} is not supported; use auto or ddp")
+        # Lightning's SIGTERM handler calls a collective, which hangs the other ranks. `Keeper` stops them together.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
+        return trainer
+
+
+class Ranks(Callback):
+    """The other processes that Lightning started for DDP."""
+
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:
+        self.take_over(trainer)
+
+    def take_over(self, trainer: Trainer) -> None:
+        """Lightning kills this process when another exits non-zero, which would cut short the record of why."""
+        watched = getattr(trainer.strategy.launcher, "procs", [])
+        self.processes += watched
+        watched.clear()
+
+    def finish(self, trainer: Trainer, patience: float) -> None:
+        self.take_over(trainer)
+        for process in self.processes:
+            try:
+                process.wait(patience)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]

@@ -1,0 +1,134 @@
+"""The LightningModule and LightningDataModule.
+
+One Lightning batch is one optimiser step, and micro-batches are handled inside it. So every count of Lightning's is
+in steps, no checkpoint falls inside an accumulation, and the batch need not divide by ranks or micro-batches.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import lightning
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_tidegsa.data.batches import IGNORE, Batch, HeldOutBatches, TrainingBatches
+from lit_tidegsa.data.corpus import Corpus
+from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.nn.layers import widened
+from lit_tidegsa.train import scores
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.optimiser import adamw, learning_rate
+
+
+class LanguageModel(lightning.LightningModule):
+    def __init__(self, decoder: Decoder, config: RunConfig, corpus: Corpus, token_counts: Tensor) -> None:
+        super().__init__()
+        self.decoder, self.config, self.corpus = decoder, config, corpus
+        self.groups: Tensor
+        self.register_buffer("groups", scores.frequency_groups(token_counts), persistent=False)
+        self.loss_share = torch.zeros(())
+        """This rank's part of the last step's loss. The parts of all ranks add up to it."""
+        self.grad_norm: Tensor | None = None
+        self.scores: dict[str, float] = {}
+        """The metrics of the last validation or test, the same on every rank."""
+        self._sums = torch.zeros(2, scores.DECILES + 1, dtype=torch.float64)
+
+    def summed(self, value: Tensor) -> Tensor:
+        """The sum over ranks."""
+        return self.trainer.strategy.reduce(value.clone(), reduce_op="sum")
+
+    def training_step(self, batch: Batch) -> Tensor:
+        """The gradient is that of the loss summed over the global batch, divided by its number of targets."""
+        targets = self.summed((batch.targets != IGNORE).sum()).clamp(min=1)
+        self.loss_share = torch.zeros((), device=self.device, dtype=torch.float64)
+        *earlier, last = self._micro_batches(batch)
+        for micro in earlier:
+            # DDP arms its all-reduce when this method returns, so these passes only add to the local gradients.
+            objective = self._objective(micro, targets)
+            with torch.autocast(self.device.type, enabled=False):
+                self.trainer.strategy.backward(objective, None)
+        return self._objective(last, targets)
+
+    def _objective(self, batch: Batch, targets: Tensor) -> Tensor:
+        logits, nats = self._forward(batch)
+        total = nats.sum()
+        self.loss_share += total.detach() / targets
+        if weight := self.config.model.optim.z_loss:
+            total = total + weight * (logits.logsumexp(-1).square() * (batch.targets.flatten() != IGNORE)).sum()
+        return total * self.trainer.world_size / targets  # DDP takes the mean over ranks.
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The logits, [tokens, vocab], and each target's loss, which is 0 where it is not scored."""
+        logits = widened(self.decoder(batch.inputs)).flatten(0, 1)
+        return logits, F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE, reduction="none")
+
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        size = self.config.data.micro_batch_size or len(batch.inputs)
+        return list(map(Batch, batch.inputs.split(size), batch.targets.split(size)))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # Lightning leaves a fused optimiser to undo fp16's loss scale itself, which would be after the clipping.
+        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        return adamw(self.decoder, self.config.model.optim, fused=not scaled)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(self.config.model.optim, self.global_step + 1, self.config.trainer.max_steps)
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
+        self.grad_norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        if gradient_clip_val and gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+        elif gradient_clip_val:
+            torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, self.grad_norm)
+
+    def on_validation_epoch_start(self) -> None:
+        self._sums = torch.zeros_like(self._sums, device=self.device)
+
+    def validation_step(self, batch: Batch) -> None:
+        for micro in self._micro_batches(batch):
+            targets, nats = micro.targets.flatten(), self._forward(micro)[1]
+            amounts = torch.stack([nats.double(), (targets != IGNORE).double()])
+            self._sums.index_add_(1, self.groups[targets.clamp(min=0)], amounts)
+
+    def on_validation_epoch_end(self) -> None:
+        split = "test" if self.trainer.testing else "val"
+        nats, tokens = self.summed(self._sums).tolist()
+        found = scores.summarise(nats, tokens, self.corpus.tokens[split], self.corpus.text_bytes[split])
+        self.scores = {f"{split}/{name}": value for name, value in found.items()}
+        # For callbacks that monitor a metric. Every rank has the same value, so any reduction keeps it.
+        self.log_dict(self.scores, logger=False, sync_dist=True, reduce_fx="max")
+
+    on_test_epoch_start = on_validation_epoch_start
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
+
+
+class TextData(lightning.LightningDataModule):
+    def __init__(self, config: RunConfig, corpus: Corpus) -> None:
+        super().__init__()
+        self.config, self.corpus = config, corpus
+
+    @property
+    def _place(self) -> tuple[int, int]:
+        assert self.trainer is not None
+        return self.trainer.global_rank, self.trainer.world_size
+
+    def train_dataloader(self) -> Iterator[Batch]:
+        assert self.trainer is not None
+        batches = TrainingBatches(self.corpus, self.config.data, self.config.seed_everything)
+        return (batches.get(step, *self._place) for step in itertools.count(self.trainer.global_step))
+
+    def val_dataloader(self) -> Any:
+        return HeldOutBatches(self.corpus, self.config.data, "val", *self._place)
+
+    def test_dataloader(self) -> Any:
+        return HeldOutBatches(self.corpus, self.config.data, "test", *self._place)

@@ -1,0 +1,136 @@
+"""A command's record in MLflow: which run it writes to, and what it says of its settings."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+
+from lit_tidegsa.console import log
+from lit_tidegsa.data.corpus import Corpus
+from lit_tidegsa.train.checkpoint import Saved
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.resume import changes
+from lit_tidegsa.train.spool import Spool
+from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run, Store, clean_key, param_text, runs_folder
+from lit_tidegsa.yaml_io import dump_yaml
+
+
+class Record(Logger):
+    """Lightning's view of the run. Until `open`, and so on every rank but 0, it drops what it is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.run_id = uuid.uuid4().hex
+        self._spool: Spool | None = None
+
+    @property
+    def save_dir(self) -> str:
+        return str(runs_folder())
+
+    @property
+    def name(self) -> str:
+        return "checkpoints"
+
+    @property
+    def version(self) -> str:
+        return self.run_id
+
+    def open(
+        self,
+        command: str,
+        config: RunConfig,
+        corpus: Corpus,
+        saved: Saved | None,
+        costs: Mapping[str, float],
+        tags: Mapping[str, str],
+    ) -> None:
+        store = Store()
+        run = _run_to_continue(store, config, saved) if command == "fit" else None
+        if run is None:
+            origin = (
+                {"tidegsa.checkpoint_run": saved.run_id, "tidegsa.checkpoint_step": str(saved.step)} if saved else {}
+            )
+            name = config.mlflow.run_name or _name(command, config)
+            self.run_id = store.new_run(store.experiment(config.mlflow.experiment), name, origin)
+        else:
+            self.run_id = run.id
+        store.begin(self.run_id)
+        self._spool = Spool(store, self.run_id)
+
+        params = config.flat() | {f"cost.{name}": value for name, value in costs.items()}
+        params |= {"data.fingerprint": corpus.fingerprint, "data.tokenizer_fingerprint": corpus.tokenizer_fingerprint}
+        params |= {f"data.{split}_tokens": count for split, count in corpus.tokens.items()}
+        store.log(self.run_id, _new_params(params, run), {**_with_earlier(tags, run), "tidegsa.command": command})
+        store.log_text(self.run_id, "config.yaml", dump_yaml(config.to_dict()))
+        if definition := corpus.tokenizer_definition:
+            store.log_text(self.run_id, "tokenizer.json", definition)
+        log.info(f"MLflow run {self.run_id} in {store.address}")
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self._spool is not None:
+            self._spool.add(metrics, step or 0)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """`open` records the whole config, of which Lightning would pass a part."""
+
+    def close(self, ending: Ending, cause: str = "") -> bool:
+        """Say how the run ended. False if MLflow is out of reach, and so lacks some of the run."""
+        spool, self._spool = self._spool, None
+        if spool is None:
+            return True
+        if not spool.close():
+            log.error(f"MLflow lacks the metrics in {spool.path}. Resume the run from its checkpoint to send them")
+            return False
+        spool.store.end(self.run_id, ending, cause)
+        return True
+
+
+def _run_to_continue(store: Store, config: RunConfig, saved: Saved | None) -> Run | None:
+    """The run that a sweep made for this process, or the checkpoint's, unless that would rewrite its results."""
+    if given := os.environ.get("MLFLOW_RUN_ID"):
+        return store.run(given)
+    run = store.run(saved.run_id) if saved else None
+    if run is None or saved is None:
+        return None
+    if not changes(saved, config):
+        planned = _latest(run, "trainer.max_steps")
+        return run if planned in (None, str(config.trainer.max_steps)) else None
+    finished_at = max(store.history(run.id, "train/loss"), default=0) if run.ending == Ending.COMPLETED else 0
+    extends = finished_at <= saved.step < config.trainer.max_steps
+    return run if extends and STUDY_KEY_TAG not in run.tags else None
+
+
+def _resumes(run: Run) -> int:
+    return len({key.partition(".")[0] for key in run.params if key.startswith("resume")})
+
+
+def _latest(run: Run, key: str) -> str | None:
+    names = [*(f"resume{number}.{key}" for number in range(_resumes(run), 0, -1)), key]
+    return next((run.params[name] for name in names if name in run.params), None)
+
+
+def _new_params(params: dict[str, Any], run: Run | None) -> dict[str, Any]:
+    """MLflow refuses to change a param, so a value that differs at the Nth change is logged as `resumeN.KEY`."""
+    if run is None:
+        return params
+    new = {}
+    for key, value in params.items():
+        old = _latest(run, clean_key(key))
+        if old != param_text(value):
+            new[key if old is None else f"resume{_resumes(run) + 1}.{key}"] = value
+    return new
+
+
+def _with_earlier(tags: Mapping[str, str], run: Run | None) -> dict[str, str]:
+    """A run that was resumed with other code or hardware lists all that it has had."""
+    earlier = {key: run.tags[key].split(" + ") for key in tags if run and key in run.tags}
+    return {key: " + ".join(dict.fromkeys([*earlier.get(key, []), value])) for key, value in tags.items()}
+
+
+def _name(command: str, config: RunConfig) -> str:
+    arch = config.model.arch
+    parts = [] if command == "fit" else [command]
+    parts += ["+".join(arch.mixers), *([f"tide-{arch.tide.banks}"] if arch.tide.banks else [])]
+    return " ".join([*parts, f"seed {config.seed_everything}"])

@@ -1,0 +1,75 @@
+"""Squaring a command's settings with its checkpoint: each difference is applied or refused by name."""
+
+from typing import Any
+
+from lit_tidegsa.data.config import CORPUS_KEYS
+from lit_tidegsa.data.corpus import Corpus
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.nn.config import MIXERS
+from lit_tidegsa.train.checkpoint import Saved
+from lit_tidegsa.train.config import OBJECT_KEYS, PLACEMENT_KEYS, RunConfig
+from lit_tidegsa.train.settings import Settings
+
+_OBJECTS = {f"trainer.{key}" for key in OBJECT_KEYS}
+_FIXED_BY_WEIGHTS = ("model.arch.",)
+_FIXED_BY_TRAINING = (
+    "seed_everything",
+    "model.arch.",
+    "model.optim.",
+    "data.",
+    "trainer.precision",
+    "trainer.gradient",
+)
+
+
+def on_top_of(saved: Saved, given: Settings) -> Settings:
+    """The checkpoint's settings under those given. It never chooses the devices, nor any code to import."""
+    foreign = [name for name in saved.config.model.arch.mixers if name not in MIXERS]
+    if foreign and "model.arch.mixers" not in given.values:
+        raise UserError(
+            f"{saved.path}: its model would import {', '.join(foreign)}. "
+            "If you trust that code, state model.arch.mixers in a config or flag"
+        )
+    left_out = (PLACEMENT_KEYS | _OBJECTS) - {"data.micro_batch_size", "mlflow.experiment"}
+    kept = {key: value for key, value in saved.config.flat().items() if key not in left_out}
+    return Settings(kept | given.values, dict.fromkeys(kept, str(saved.path)) | given.origins)
+
+
+def changes(saved: Saved, config: RunConfig) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each setting that differs. The data are compared by their fingerprints instead."""
+    old, new = saved.config.flat(), config.flat()
+    ignored = PLACEMENT_KEYS | {f"data.{key}" for key in CORPUS_KEYS}
+    return {
+        key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and key not in ignored
+    }
+
+
+def check_settings(saved: Saved, config: RunConfig, training: bool) -> None:
+    fixed = _FIXED_BY_TRAINING if training else _FIXED_BY_WEIGHTS
+    conflicts = [
+        f"{key} is {old!r} in the checkpoint, not {new!r}"
+        for key, (old, new) in changes(saved, config).items()
+        if key.startswith(fixed)
+    ]
+    if conflicts:
+        raise UserError(
+            f"{saved.path}: {'; '.join(conflicts)}. Leave out what differs to take the checkpoint's value, "
+            "or start a new run without --ckpt_path"
+        )
+    if training and config.trainer.max_steps < saved.step:
+        raise UserError(f"{saved.path}: is at step {saved.step}, past trainer.max_steps = {config.trainer.max_steps}")
+
+
+def check_data(saved: Saved, corpus: Corpus, training: bool) -> None:
+    if corpus.tokenizer_fingerprint != saved.tokenizer_fingerprint and not training:
+        raise UserError(
+            f"{saved.path}: was trained with another tokenizer, so the ids would mean other text. "
+            "Set data.tokenizer to the one it used; a trained one is the tokenizer.json among its run's artifacts"
+        )
+    if corpus.fingerprint != saved.data_fingerprint and training:
+        was = saved.config.data
+        raise UserError(
+            f"{saved.path}: was trained on other tokens (fingerprint {saved.data_fingerprint}, from data.source "
+            f"{was.source} and data.tokenizer {was.tokenizer}) than these ({corpus.fingerprint}). "
+            "Restore the data, or start a new run without --ckpt_path"
+        )

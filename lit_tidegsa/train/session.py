@@ -1,0 +1,98 @@
+"""Running `fit`, `validate` or `test` on settings that have been checked."""
+
+import os
+import traceback
+
+import torch
+from lightning import Callback, Trainer
+
+from lit_tidegsa.console import log
+from lit_tidegsa.data.corpus import Corpus
+from lit_tidegsa.nn.costs import count_costs
+from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.nn.init import initialise
+from lit_tidegsa.train.callbacks import Display, Halt, Keeper, Recorder
+from lit_tidegsa.train.checkpoint import Saved
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.lightning_cli import Cli, Ranks
+from lit_tidegsa.train.module import LanguageModel, TextData
+from lit_tidegsa.train.processes import PARENT_VARIABLE, StopRequest
+from lit_tidegsa.train.provenance import provenance
+from lit_tidegsa.train.record import Record
+from lit_tidegsa.train.tracking import Ending, last_checkpoint
+
+_SHOWN = ("loss", "ppl", "bpb", "loss_rare", "loss_common")
+
+
+def run(
+    command: str, config: RunConfig, corpus: Corpus, saved: Saved | None, flags: list[str], stop: StopRequest
+) -> int:
+    """Returns the exit code."""
+    cli = Cli(command, config, flags)
+    if flags:
+        config = config.updated(cli.objects())
+    decoder = Decoder(config.model.arch, config.model.backend)
+    if saved is None:
+        initialise(decoder, config.seed_everything)
+    else:
+        decoder.load_state_dict(saved.weights)
+    step = saved.step if saved else 0
+    costs = count_costs(decoder, config.data.seq_len, config.tokens if command == "fit" else _trained_tokens(saved))
+    model = LanguageModel(decoder, config, corpus, saved.token_counts.clone() if saved else torch.tensor(corpus.counts))
+
+    record, ranks, recorder = Record(), Ranks(), Recorder(model, costs["flops_per_token"], step)
+    callbacks: list[Callback] = [ranks, recorder, Keeper(recorder, record, stop)]
+    trainer = cli.make_trainer(config.trainer, record, callbacks)
+    if trainer.is_global_zero and config.trainer.enable_progress_bar is not False:
+        trainer.callbacks.append(Display(recorder))  # type: ignore[attr-defined]
+
+    with stop.listening():
+        os.environ[PARENT_VARIABLE] = str(os.getpid())
+        ending, cause, exit_code = Ending.CRASHED, "", 1
+        try:
+            if trainer.is_global_zero and trainer.loggers:
+                tags = provenance(trainer.strategy.root_device, trainer.world_size)
+                tags |= {"backend": decoder.backend, "precision": str(trainer.precision)}
+                record.open(command, config, corpus, saved, costs, tags)
+            _stages(command, trainer, recorder, TextData(config, corpus), saved)
+            cut_short = command == "fit" and recorder.step < config.trainer.max_steps
+            ending, exit_code = Ending.EARLY if cut_short else Ending.COMPLETED, 0
+            cause = f"a callback or trainer.max_time ended it at step {recorder.step}" if cut_short else ""
+        except Halt as halt:
+            ending, cause, exit_code = halt.ending, str(halt), halt.exit_code
+        except BaseException as error:
+            cause = "".join(traceback.format_exception_only(error)).strip()
+            raise
+        finally:
+            del os.environ[PARENT_VARIABLE]
+            recorded = record.close(ending, cause)
+            ranks.finish(trainer, patience=0 if ending == Ending.CRASHED else 60)
+
+    if trainer.is_global_zero:
+        _conclude(ending, cause, recorder, record)
+    return exit_code or int(not recorded)
+
+
+def _trained_tokens(saved: Saved | None) -> int:
+    return saved.step * saved.config.tokens_per_step if saved else 0
+
+
+def _stages(command: str, trainer: Trainer, recorder: Recorder, data: TextData, saved: Saved | None) -> None:
+    model = recorder.model
+    if command == "fit":
+        trainer.fit(model, datamodule=data, ckpt_path=saved.path if saved else None, weights_only=True)
+    if command != "test" and recorder.validated_at != recorder.step:
+        trainer.validate(model, datamodule=data, verbose=False)
+    if command != "validate":
+        trainer.test(model, datamodule=data, verbose=False)
+
+
+def _conclude(ending: Ending, cause: str, recorder: Recorder, record: Record) -> None:
+    if cause:
+        log.warning(f"{ending}: {cause}")
+    if last_checkpoint(record.run_id).exists():
+        log.info(f"Checkpoint: {last_checkpoint(record.run_id)}")
+    if ending in (Ending.COMPLETED, Ending.EARLY):
+        for key in (f"{split}/{name}" for split in ("val", "test") for name in _SHOWN):
+            if key in recorder.latest:
+                print(f"{key:<17} {recorder.latest[key]:.6f}")

@@ -1,0 +1,79 @@
+"""Metrics on their way to MLflow: written to a local file at once, and shipped in the background."""
+
+import contextlib
+import json
+import math
+import threading
+import time
+from collections.abc import Mapping
+
+from lit_tidegsa.console import log
+from lit_tidegsa.train.tracking import Row, Store, clean_key, run_folder, without_passwords
+
+_SECONDS_BETWEEN_SHIPMENTS = 2.0
+
+
+class Spool:
+    """Training never waits for the store, a kill loses no row, and a replayed step is not logged twice."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.store, self.run_id = store, run_id
+        self.path = run_folder(run_id) / "unsent.jsonl"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        run = store.run(run_id)
+        self._logged = {(key, step) for key in (run.metrics if run else ()) for step in store.history(run_id, key)}
+        self._waiting: list[Row] = []
+        self._file = self.path.open("a+")
+        self._file.seek(0)
+        for line in self._file:
+            with contextlib.suppress(json.JSONDecodeError):  # A kill may have cut it short.
+                self._admit(Row(*json.loads(line)))
+        self._file.write("\n")
+        self._failure: Exception | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_shipping, daemon=True)
+        self._thread.start()
+
+    def add(self, metrics: Mapping[str, float], step: int) -> None:
+        for key, value in metrics.items():
+            row = Row(clean_key(key), float(value), int(time.time() * 1000), step)
+            # MLflow would store an infinity as 1.8e308.
+            if math.isfinite(row.value) and self._admit(row):
+                self._file.write(json.dumps(row) + "\n")
+        self._file.flush()
+
+    def close(self) -> bool:
+        """Ship what is left, and say whether that worked. If not, the file stays for the next resume."""
+        self._closing.set()
+        self._thread.join()
+        self._file.close()
+        self._ship()
+        if not self._waiting:
+            self.path.unlink()
+            with contextlib.suppress(OSError):  # It stays if it holds a checkpoint.
+                self.path.parent.rmdir()
+        return not self._waiting
+
+    def _admit(self, row: Row) -> bool:
+        if (row.key, row.step) in self._logged:
+            return False
+        self._logged.add((row.key, row.step))
+        self._waiting.append(row)
+        return True
+
+    def _keep_shipping(self) -> None:
+        while not self._closing.wait(_SECONDS_BETWEEN_SHIPMENTS):
+            self._ship()
+
+    def _ship(self) -> None:
+        try:
+            while rows := self._waiting[:1000]:
+                self.store.log_rows(self.run_id, rows)
+                del self._waiting[: len(rows)]
+            self._failure = None
+        except Exception as error:  # Whatever is wrong with the store, training goes on.
+            if self._failure is None:
+                log.warning(
+                    f"MLflow is not taking metrics, so they wait in {self.path}: {without_passwords(str(error))}"
+                )
+            self._failure = error

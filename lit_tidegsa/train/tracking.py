@@ -1,0 +1,263 @@
+"""The one module that talks to MLflow: a SQLite store under `./mlruns`, or the server in `MLFLOW_TRACKING_URI`."""
+
+import contextlib
+import enum
+import json
+import logging
+import os
+import re
+import sqlite3
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+from urllib.parse import quote, unquote, urlsplit
+
+import filelock
+
+from lit_tidegsa.errors import UserError
+
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default takes minutes to report a wrong address.
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+from mlflow import MlflowClient, entities
+from mlflow.exceptions import MlflowException
+
+logging.getLogger("mlflow").setLevel(logging.WARNING)
+
+FORMAT = 1
+FORMAT_TAG = "tidegsa.format"
+ENDED_TAG = "tidegsa.ended"
+CAUSE_TAG = "tidegsa.cause"
+STUDY_KEY_TAG = "tidegsa.key"
+"""Only a study's runs have it."""
+PARENT_TAG = "mlflow.parentRunId"
+
+
+class Ending(enum.StrEnum):
+    """How a run ended. MLflow's own status cannot tell these apart."""
+
+    COMPLETED = "completed"
+    EARLY = "ended-early"
+    DIVERGED = "diverged"
+    PRUNED = "pruned"
+    STOPPED = "stopped"
+    CRASHED = "crashed"
+
+
+_STATUS = {Ending.COMPLETED: "FINISHED", Ending.EARLY: "FINISHED", Ending.PRUNED: "KILLED", Ending.STOPPED: "KILLED"}
+
+
+class Row(NamedTuple):
+    key: str
+    value: float
+    milliseconds: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    experiment_id: str
+    tags: dict[str, str]
+    params: dict[str, str]
+    metrics: dict[str, float]
+    """Each metric's value at its last step."""
+
+    @property
+    def ending(self) -> Ending | None:
+        """None while it runs, and after a kill that left it no time to say."""
+        return Ending(self.tags[ENDED_TAG]) if self.tags.get(ENDED_TAG) in list(Ending) else None
+
+
+def runs_folder() -> Path:
+    return Path.cwd() / "mlruns"
+
+
+def run_folder(run_id: str) -> Path:
+    """Where a run keeps its checkpoint and the metrics that MLflow does not have yet."""
+    return runs_folder() / "checkpoints" / run_id
+
+
+def last_checkpoint(run_id: str) -> Path:
+    return run_folder(run_id) / "last.ckpt"
+
+
+def store_exists() -> bool:
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or (runs_folder() / "mlflow.db").exists()
+
+
+class Store:
+    """Opening the local store makes it if need be, and mends its paths if the folder has moved."""
+
+    def __init__(self) -> None:
+        self.root = runs_folder()
+        self.root.mkdir(exist_ok=True)
+        database = self.root / "mlflow.db"
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(database)
+        self.is_server = urlsplit(self.uri).scheme.startswith(("http", "databricks"))
+        with self._locked(), self._explained():
+            if self.uri == _sqlite_uri(database):
+                if not database.exists():
+                    _create(database)
+                _relocate(database, (self.root / "artifacts").as_uri())
+            self._client = MlflowClient(self.uri)
+
+    def find_experiment(self, name: str) -> tuple[str, dict[str, str]] | None:
+        """Its id and tags."""
+        with self._explained():
+            found = self._client.get_experiment_by_name(name)
+        if found is not None and found.lifecycle_stage == "deleted":
+            raise UserError(
+                f"the MLflow experiment {name!r} was deleted, and MLflow keeps its name taken. Choose another name, "
+                f"or run `mlflow experiments restore -x {found.experiment_id}` with MLFLOW_TRACKING_URI={self.address}"
+            )
+        return None if found is None else (found.experiment_id, found.tags)
+
+    def experiment(self, name: str) -> str:
+        """The id of an experiment, which is made if need be."""
+        with self._locked(), self._explained():
+            if self.find_experiment(name) is None:
+                location = None if self.is_server else (self.root / "artifacts").as_uri()
+                # Without this kind, the UI opens on its pages for LLM traces.
+                tags = {"mlflow.experimentKind": "custom_model_development"}
+                try:
+                    return self._client.create_experiment(name, location, tags)
+                except MlflowException as error:
+                    if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another machine was quicker.
+                        raise
+            found = self.find_experiment(name)
+            assert found is not None
+            return found[0]
+
+    def tag_experiment(self, experiment_id: str, key: str, value: str) -> None:
+        self._client.set_experiment_tag(experiment_id, key, value)
+
+    def new_run(self, experiment_id: str, name: str, tags: Mapping[str, str]) -> str:
+        with self._explained():
+            tags = {FORMAT_TAG: str(FORMAT), **tags}
+            return self._client.create_run(experiment_id, tags=tags, run_name=name[:250]).info.run_id
+
+    def run(self, run_id: str) -> Run | None:
+        """None if it is not in this store, or was deleted."""
+        with self._explained():
+            try:
+                found = self._client.get_run(run_id)
+            except MlflowException as error:
+                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                    return None
+                raise
+        return None if found.info.lifecycle_stage == "deleted" else _run(found)
+
+    def runs(self, experiment_id: str, key: str | None = None) -> list[Run]:
+        """An experiment's runs, oldest first; or those with one study key, which is hex digits."""
+        where = f"tags.`{STUDY_KEY_TAG}` = '{key}'" if key else ""
+        found: list[Run] = []
+        token = None
+        with self._explained():
+            while True:
+                page = self._client.search_runs([experiment_id], where, order_by=["start_time ASC"], page_token=token)
+                found += map(_run, page)
+                if not (token := page.token):
+                    return found
+
+    def history(self, run_id: str, key: str) -> dict[int, float]:
+        """A metric's values by step, in order."""
+        return dict(sorted((metric.step, metric.value) for metric in self._client.get_metric_history(run_id, key)))
+
+    def log(self, run_id: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, str] | None = None) -> None:
+        self._client.log_batch(
+            run_id,
+            params=[entities.Param(clean_key(key), param_text(value)) for key, value in (params or {}).items()],
+            tags=[entities.RunTag(clean_key(key), value[:5000]) for key, value in (tags or {}).items()],
+        )
+
+    def log_rows(self, run_id: str, rows: Sequence[Row]) -> None:
+        self._client.log_batch(run_id, metrics=[entities.Metric(*row) for row in rows])
+
+    def log_text(self, run_id: str, name: str, text: str) -> None:
+        self._client.log_text(run_id, text, name)
+
+    def log_folder(self, run_id: str, folder: Path) -> None:
+        self._client.log_artifacts(run_id, str(folder))
+
+    def begin(self, run_id: str) -> None:
+        self.log(run_id, tags={ENDED_TAG: "not-yet", CAUSE_TAG: ""})
+        self._client.update_run(run_id, status="RUNNING")
+
+    def end(self, run_id: str, ending: Ending, cause: str = "") -> None:
+        self._client.set_terminated(run_id, _STATUS.get(ending, "FAILED"))
+        self.log(run_id, tags={ENDED_TAG: ending.value, CAUSE_TAG: cause})
+
+    @property
+    def address(self) -> str:
+        """The store's URI, fit to be shown."""
+        return without_passwords(self.uri)
+
+    def serve(self, port: int) -> NoReturn:
+        """Become the MLflow UI on this store, on 127.0.0.1."""
+        environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ}
+        environment["MLFLOW_BACKEND_STORE_URI"] = self.uri  # On the command line, other users could read a password.
+        command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+        command += ["--workers", "1", "--uvicorn-opts", "--log-level warning", "--no-serve-artifacts"]
+        command += ["--default-artifact-root", (self.root / "artifacts").as_uri()]
+        os.execve(sys.executable, command, environment)
+
+    def _locked(self) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.root / "locks" / "store.lock")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (MlflowException, sqlite3.Error) as error:
+            raise UserError(f"the MLflow store at {self.address}: {without_passwords(str(error))}") from None
+
+
+def clean_key(key: str) -> str:
+    """MLflow takes few characters in the name of a metric, param or tag."""
+    return re.sub(r"[^\w\-./: ]", "_", key)[:250]
+
+
+def param_text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:6000]
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
+
+
+def _run(run: entities.Run) -> Run:
+    if int(run.data.tags.get(FORMAT_TAG, FORMAT)) > FORMAT:
+        raise UserError(f"the MLflow run {run.info.run_id} was written by a later release of lit_tidegsa; upgrade it")
+    return Run(run.info.run_id, run.info.experiment_id, run.data.tags, run.data.params, run.data.metrics)
+
+
+def _sqlite_uri(path: Path) -> str:
+    return "sqlite:///" + re.sub("[%?#]", lambda match: quote(match[0]), str(path))
+
+
+def _create(database: Path) -> None:
+    """The migrations take seconds. Under another name, a kill among them leaves no broken store."""
+    partial = database.with_name(f"mlflow.db.{os.getpid()}.partial")
+    for stale in database.parent.glob("mlflow.db.*.partial*"):
+        stale.unlink()
+    MlflowClient(_sqlite_uri(partial))
+    partial.rename(database)
+
+
+def _relocate(database: Path, artifacts: str) -> None:
+    """MLflow stores absolute artifact paths. Point at this folder those that lie in some `mlruns/artifacts`."""
+    with contextlib.closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        for (old,) in connection.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
+            if old != artifacts and old.startswith("file:") and unquote(old).endswith("/mlruns/artifacts"):
+                connection.execute(
+                    "UPDATE runs SET artifact_uri = :new || '/' || run_uuid || '/artifacts' WHERE experiment_id IN "
+                    "(SELECT experiment_id FROM experiments WHERE artifact_location = :old)",
+                    {"old": old, "new": artifacts},
+                )
+                connection.execute(
+                    "UPDATE experiments SET artifact_location = ? WHERE artifact_location = ?", (artifacts, old)
+                )
