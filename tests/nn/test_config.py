@@ -85,7 +85,8 @@ def test_keys_read_is_exact(small, ids, settings):
 
     base = behaviour({})
     effective = {key for key in OTHERS if any(behaviour({key: value}) not in (base, None) for value in OTHERS[key])}
-    assert keys_read(ArchConfig.from_dict(small | settings)) == effective
+    arch = ArchConfig.from_dict(small | settings)
+    assert keys_read(arch) == keys_read(arch.resolved()) == effective
 
 
 @pytest.mark.parametrize("name", MIXERS)

@@ -113,8 +113,9 @@ class MemoryMixer(Mixer):
 
     @classmethod
     def keys_read(cls, arch: ArchConfig) -> set[str]:
-        # Here head_dim is only the default of the other two.
-        return super().keys_read(arch) - ({"head_dim"} if arch.gsa2.key_dim and arch.gsa2.value_dim else set())
+        # Here head_dim is only the default of the other two sizes. A resolved config no longer says which of them
+        # were null, so it counts as read wherever one of them equals it.
+        return super().keys_read(arch) - (set() if arch.head_size in (arch.key_size, arch.value_size) else {"head_dim"})
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         o = self.recall(x, self.q(x, cache), self.k(x, cache), self.v(x, cache), cache)
