@@ -79,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan = add_study("plan", "show a study's arms, costs, matches and number of runs")
     plan.add_argument("--time", action="store_true", help="time a few steps of each arm here, to estimate the hours")
+    plan.add_argument(
+        "--device-gb", type=_positive, metavar="N", help="the memory that an arm must fit in; by default this machine's"
+    )
     sweep = add_study("sweep", "do the runs that a study lacks, then report")
     sweep.add_argument(
         "--workers", type=_positive, default=1, metavar="N", help="runs at a time, which share the cores or GPUs"

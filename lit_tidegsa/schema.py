@@ -114,7 +114,7 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _hints(cls: type[Section]) -> dict[str, Any]:
+def _hints(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 

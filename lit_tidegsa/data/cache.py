@@ -48,6 +48,10 @@ def corpus_key(config: DataConfig) -> str:
     return digest([FORMAT, config.corpus_settings() | content])
 
 
+def is_cached(config: DataConfig) -> bool:
+    return (cache_folder() / "corpora" / corpus_key(config)).exists()
+
+
 def prepare(config: DataConfig) -> Corpus:
     """The corpus of `config`, tokenised now unless it is in the cache."""
     folder = cache_folder() / "corpora" / corpus_key(config)

@@ -177,7 +177,8 @@ class Display(Callback):
     def on_train_end(self, *_: Any) -> None:
         self.progress.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.progress.stop()
 
     def _summary(self) -> str:
         shown = {"train/loss": "train/loss {:.4f}", "val/loss": "val/loss {:.4f}"}

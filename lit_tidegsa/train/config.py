@@ -153,6 +153,10 @@ class TrainerConfig(Section):
         return len(numbers) if "," in text else int(text)
 
     @property
+    def names_classes(self) -> bool:
+        return any(getattr(self, key) not in (None, True, False, *_STRATEGIES) for key in OBJECT_KEYS)
+
+    @property
     def validation_steps(self) -> int:
         """Optimiser steps between validations. A fraction is a share of the run."""
         interval = self.val_check_interval or 1.0

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 import torch
-from jsonargparse import set_parsing_settings
+from jsonargparse import ArgumentError, set_parsing_settings
 from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
@@ -53,11 +53,18 @@ class Cli(LightningCLI):
         parser.set_defaults({f"trainer.{key}": value for key, value in self.trainer_defaults.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(self._arguments)
+        parser.exit_on_error = False
+        try:
+            self.config = parser.parse_args(self._arguments)
+        except ArgumentError as error:
+            raise UserError(f"trainer: {error}") from None
 
     def instantiate_classes(self) -> None:
         """The model and data need the token cache, so they are built outside, before `make_trainer`."""
-        self.config_init = self.parser.instantiate(self.config)
+        try:
+            self.config_init = self.parser.instantiate(self.config)
+        except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+            raise UserError(f"trainer: {error}") from None
 
     def objects(self) -> dict[str, Any]:
         """The settings that name classes, with the flags applied, by dotted key."""

@@ -140,6 +140,12 @@ class Store:
             tags = {FORMAT_TAG: str(FORMAT), **tags}
             return self._client.create_run(experiment_id, tags=tags, run_name=name[:250]).info.run_id
 
+    def new_folder_run(self, experiment_id: str, name: str, tags: Mapping[str, str]) -> str:
+        """A run that trains nothing, and only holds other runs or files."""
+        run_id = self.new_run(experiment_id, name, tags)
+        self._client.set_terminated(run_id)
+        return run_id
+
     def run(self, run_id: str) -> Run | None:
         """None if it is not in this store, or was deleted."""
         with self._explained():

@@ -1,0 +1,1 @@
+"""Studies: planning matched arms, running them over seeds, and comparing them."""

@@ -1,0 +1,73 @@
+"""From a study file to each arm's settings, before any matching."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.study.spec import ArmSpec, Match, Study
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.settings import Settings
+from lit_tidegsa.yaml_io import read_yaml
+
+MAX_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    origin: str
+    """The file and the arm, for messages."""
+    settings: Settings
+    own_keys: frozenset[str]
+    """The keys that the arm itself sets or varies."""
+    matches: tuple[Match, ...]
+
+
+def expand(study: Study) -> dict[str, Draft]:
+    """Each arm is `base`, the study's `set`, the size's overrides, its own `set`, and its grid cell."""
+    spec, path = study.spec, study.path
+    arms = {name: arm or ArmSpec() for name, arm in spec.arms.items()}
+    cells = sum(math.prod(map(len, (arm.grid or {}).values())) for arm in arms.values())
+    if (runs := cells * (len(spec.seeds) + (spec.tune.budget if spec.tune else 0))) > MAX_RUNS:
+        raise UserError(f"{path}: makes {runs:,} runs, and a study may have at most {MAX_RUNS:,} a size; split it")
+
+    shared = Settings()
+    for base in [spec.base] if isinstance(spec.base, str) else spec.base or ():
+        try:
+            shared = shared.layered(read_yaml(path.parent / base), str(path.parent / base))
+        except UserError as error:
+            raise UserError(f"{path}: base: {error}") from None
+    shared = _layered(shared, spec.set or {}, f"{path}, set")
+    shared = _layered(shared, study.overrides, f"{path}, size {study.size}")
+
+    drafts: dict[str, Draft] = {}
+    for arm_name, arm in arms.items():
+        grid = arm.grid or {}
+        for values in itertools.product(*grid.values()):
+            name, cell = "-".join([arm_name, *map(_label, values)]), dict(zip(grid, values, strict=True))
+            origin = f"{path}, arm {name}"
+            if name in drafts:
+                raise UserError(f"{path}: two arms are called {name}; rename one, or remove the repeated grid value")
+            varied = {match.vary: None for match in arm.matches}
+            _layered(shared, varied, f"{origin}, match.vary")
+            settings = _layered(_layered(shared, arm.set or {}, origin), cell, origin)
+            own_keys = frozenset(RunConfig.flatten(arm.set or {}) | RunConfig.flatten(cell) | varied)
+            drafts[name] = Draft(name, origin, settings, own_keys, arm.matches)
+    return drafts
+
+
+def _layered(settings: Settings, data: dict[str, Any], origin: str) -> Settings:
+    settings = settings.layered(data, origin)
+    for key in RunConfig.flatten(data):
+        if key == "seed_everything" or key.startswith("mlflow."):
+            raise UserError(f"{origin}: {key}: a study takes this from its `seeds` and `name`; remove it")
+    return settings
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, list | tuple | dict):
+        return "+".join(map(_label, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,188 @@
+"""The runs that a plan calls for, and how far each has got. MLflow is the one record of that.
+
+A run is found by a key made from its seed, data and settings, so an edited study never mixes with old results.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_tidegsa.data.config import DataConfig
+from lit_tidegsa.files import digest
+from lit_tidegsa.study.plan import Arm, Plan, settings_key
+from lit_tidegsa.study.spec import Direction, TuneSpec
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run
+
+ROLE_TAG = "role"
+"""`final`, `tuning`, `arm` (a parent) or `report`."""
+TUNED_TAG = "tidegsa.tuned"
+SEEDS_TAG = "tidegsa.seeds"
+"""The study's seeds when the run was started."""
+
+RESULTS = (Ending.COMPLETED, Ending.EARLY, Ending.DIVERGED, Ending.PRUNED)
+"""Endings that running again would only repeat."""
+
+
+def data_tag(data: DataConfig) -> str:
+    """The experiment tag under which a sweep notes what these data settings led to."""
+    return f"tidegsa.data.{digest(data.corpus_settings())}"
+
+
+def noted_data(experiment_tags: Mapping[str, str], data: DataConfig) -> dict[str, Any]:
+    """`fingerprint`, `vocab_size` and `corpus_key` as of the last sweep, or nothing."""
+    return json.loads(experiment_tags.get(data_tag(data), "{}"))
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run: a final one on a seed, or a tuning trial."""
+
+    arm: Arm
+    key: str
+    group: str
+    """The same for all the runs of an arm, tuning and final."""
+    seed: int
+    trial: int | None = None
+    tuned: dict[str, Any] = field(default_factory=dict)
+    """The tuned settings. A trial has them only once it is proposed."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm.name} seed {self.seed}" if self.trial is None else f"{self.arm.name} trial {self.trial}"
+
+    @property
+    def config(self) -> RunConfig:
+        unscored = {} if self.trial is None else {"trainer.limit_test_batches": 0}
+        return self.arm.config.updated(self.tuned | unscored | {"seed_everything": self.seed})
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A tuning trial that has its result."""
+
+    number: int
+    tuned: dict[str, Any]
+    value: float | None
+    """None if it diverged or was pruned."""
+    run: Run
+
+
+class Jobs:
+    def __init__(self, plan: Plan, fingerprints: Mapping[str, str | None], runs: list[Run]) -> None:
+        """`fingerprints` is by `data_tag`. No run matches data whose fingerprint is not known."""
+        self.plan, self.spec = plan, plan.study.spec
+        self._data = {name: fingerprints[data_tag(arm.config.data)] for name, arm in plan.arms.items()}
+        self._keys: dict[str, str] = {}
+        self._runs: dict[str, Run] = {}
+        self.update(runs)
+
+    def update(self, runs: list[Run]) -> None:
+        """Take in runs, oldest first. Where two have one key, the first with a result stands."""
+        for run in runs:
+            key = run.tags.get(STUDY_KEY_TAG, "")
+            known = self._runs.get(key)
+            if known is None or known.id == run.id or known.ending not in RESULTS:
+                self._runs[key] = run
+
+    def run(self, job: Job) -> Run | None:
+        return self._runs.get(job.key)
+
+    def has_result(self, job: Job) -> bool:
+        run = self.run(job)
+        return run is not None and run.ending in RESULTS
+
+    def group(self, arm: Arm) -> str:
+        tuning = (
+            [self.spec.tune.to_dict(), list(self.spec.tune.space), self.spec.tuning_goal] if self.spec.tune else None
+        )
+        return digest([self._settings_key(arm, {}), self._data[arm.name] or arm.identity, tuning])
+
+    def tuning(self, arm: Arm) -> list[Job]:
+        if self.spec.tune is None:
+            return []
+        group, jobs = self.group(arm), []
+        for number in range(self.spec.tune.budget):
+            key = digest([group, number])
+            tuned = json.loads(self._runs[key].tags[TUNED_TAG]) if key in self._runs else {}
+            jobs.append(Job(arm, key, group, self.spec.tune.seed, number, tuned))
+        return jobs
+
+    def trials(self, arm: Arm) -> list[Trial]:
+        """The arm's tuning trials that have a result."""
+        trials = []
+        for number, job in enumerate(self.tuning(arm)):
+            if self.has_result(job):
+                run = self._runs[job.key]
+                value = run.metrics.get(self.spec.tuning_goal[0]) if run.ending == Ending.COMPLETED else None
+                trials.append(Trial(number, job.tuned, value, run))
+        return trials
+
+    def is_tuned(self, arm: Arm) -> bool:
+        return all(map(self.has_result, self.tuning(arm)))
+
+    def final(self, arm: Arm) -> list[Job]:
+        """One job a seed; none until the tuning is over, nor if every trial diverged."""
+        tuned = {}
+        if self.spec.tune:
+            best = best_trial(self.trials(arm), self.spec.tuning_goal[1])
+            if best is None or not self.is_tuned(arm):
+                return []
+            tuned = best.tuned
+        settings, group = [self._settings_key(arm, tuned), self._data[arm.name] or arm.identity], self.group(arm)
+        return [Job(arm, digest([*settings, seed]), group, seed, tuned=tuned) for seed in self.spec.seeds]
+
+    def known(self) -> list[Job]:
+        """Every job that can be named so far, once: the trials, then seed by seed, so that pairs finish together."""
+        arms = self.plan.distinct_arms
+        trials = sorted((job for arm in arms for job in self.tuning(arm)), key=lambda job: job.trial or 0)
+        final = sorted(
+            (job for arm in arms for job in self.final(arm)), key=lambda job: self.spec.seeds.index(job.seed)
+        )
+        first: dict[str, Job] = {}
+        for job in (*trials, *final):
+            first.setdefault(job.key, job)
+        return list(first.values())
+
+    def ready(self) -> list[Job]:
+        """The jobs that lack a result and wait on no other."""
+        return [job for job in self.known() if not self.has_result(job) and not self._waits(job)]
+
+    def _waits(self, job: Job) -> bool:
+        if self.spec.tune is None or job.trial is None or job.trial < self.spec.tune.opening_trials:
+            return False
+        return not all(map(self.has_result, self.tuning(job.arm)[: job.trial]))
+
+    def _settings_key(self, arm: Arm, tuned: dict[str, Any]) -> str:
+        name = json.dumps([arm.name, tuned])
+        if name not in self._keys:
+            self._keys[name] = settings_key(arm.config.updated(tuned))
+        return self._keys[name]
+
+
+def best_trial(trials: list[Trial], direction: Direction) -> Trial | None:
+    sign = 1 if direction == "minimize" else -1
+    scored = [(sign * trial.value, trial.number, trial) for trial in trials if trial.value is not None]
+    return min(scored)[2] if scored else None
+
+
+def edges(tune: TuneSpec, trials: list[Trial], best: Trial) -> list[str]:
+    """A phrase for each tuned number whose best value may lie beyond what was tried."""
+    found = []
+    for key, dimension in tune.space.items():
+        value, ends = best.tuned[key], dimension.extremes
+        if len(ends) < 2 or not all(type(end) in (int, float) for end in ends):
+            continue
+        scale = math.log if dimension.log else float
+        place = (scale(value) - scale(min(ends))) / (scale(max(ends)) - scale(min(ends)))
+        tried = [trial.tuned[key] for trial in trials]
+        near = 0.0 if dimension.choices else 0.1
+        if place <= near or place >= 1 - near:
+            found.append(f"{key} = {value:.3g} is at the {'lower' if place < 0.5 else 'upper'} edge of the space")
+        elif len(tried) > 1 and value in (min(tried), max(tried)):
+            found.append(
+                f"{key} = {value:.3g} is at the {'lower' if value == min(tried) else 'upper'} edge of the trials"
+            )
+    return found

@@ -1,0 +1,264 @@
+"""A study's plan: every arm's resolved config and costs, with its matches solved. It reads no data."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lit_tidegsa.data.config import CORPUS_KEYS, DataConfig
+from lit_tidegsa.data.tokenizer import vocabulary_size
+from lit_tidegsa.errors import SettingError, UserError, nearest
+from lit_tidegsa.files import digest
+from lit_tidegsa.nn.decoder import costs_of, keys_read
+from lit_tidegsa.schema import alternatives
+from lit_tidegsa.study import matching
+from lit_tidegsa.study.arms import Draft, expand
+from lit_tidegsa.study.spec import Match, Study
+from lit_tidegsa.train import scores
+from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
+
+Costs = dict[str, int | float]
+
+_ARCH = "model.arch."
+_METRICS = [f"{split}/{name}" for split in ("val", "test") for name in scores.NAMES]
+_METRICS += [f"train/{name}" for name in ("loss", "lr", "grad_norm", "tokens", "flops", "seconds", "tokens_per_second")]
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A match, and how it came out."""
+
+    match: Match
+    value: int
+    target: float
+    before: float
+    after: float
+
+    @property
+    def residual(self) -> float:
+        return (self.after - self.target) / (self.target or 1)
+
+    @property
+    def gap_closed(self) -> float | None:
+        return (
+            1 - abs(self.after - self.target) / abs(self.before - self.target) if self.before != self.target else None
+        )
+
+    @property
+    def vacuous(self) -> bool:
+        """The arm was within the tolerance before any matching."""
+        return abs(self.before - self.target) <= self.match.tolerance * self.target
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    config: RunConfig
+    costs: Costs
+    matches: tuple[Solved, ...]
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal for arms that resolve to the same run, as far as that can be told without reading the data."""
+        return digest([settings_key(self.config), self.config.data.corpus_settings()])
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    arms: dict[str, Arm]
+    baseline: str
+
+    @property
+    def distinct_arms(self) -> list[Arm]:
+        """The first of each group of arms that run once between them."""
+        first: dict[str, Arm] = {}
+        for arm in self.arms.values():
+            first.setdefault(arm.identity, arm)
+        return list(first.values())
+
+    @property
+    def runs_per_arm(self) -> int:
+        spec = self.study.spec
+        return len(spec.seeds) + (spec.tune.budget if spec.tune else 0)
+
+    @property
+    def runs(self) -> int:
+        return len(self.distinct_arms) * self.runs_per_arm
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """The comparisons: each arm against the baseline, and each matched control against its target."""
+        pairs = [(name, self.baseline) for name in self.arms if name != self.baseline]
+        for arm in self.arms.values():
+            for solved in arm.matches:
+                if {arm.name, solved.match.arm} not in map(set, pairs):
+                    pairs.append((arm.name, solved.match.arm))
+        return pairs
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the results should know about the arms."""
+        notes, first = [], {arm.identity: arm.name for arm in self.distinct_arms}
+        for arm in self.arms.values():
+            arch, seq_len = arm.config.model.arch, arm.config.data.seq_len
+            if first[arm.identity] != arm.name:
+                notes.append(f"{arm.name} resolves to the same config as {first[arm.identity]}, so they run once.")
+            elif arm.matches and all(solved.vacuous for solved in arm.matches):
+                wanted = " and ".join(f"{solved.match.arm}'s {solved.match.equal}" for solved in arm.matches)
+                notes.append(
+                    f"{arm.name} is a vacuous control: unmatched, it was already within tolerance of {wanted}."
+                )
+            if "swa" in arch.mixers and arch.window >= seq_len:
+                notes.append(f"{arm.name}: a window of {arch.window} covers all {seq_len} tokens, as attention does.")
+        return notes
+
+
+def settings_key(config: RunConfig) -> str:
+    """Stands for the settings that decide a run's result, apart from its seed and its data.
+
+    Settings at their defaults are left out, so that a later release can add one without orphaning stored runs.
+    """
+    read, defaults = {_ARCH + key for key in keys_read(config.model.arch)}, _defaults()
+    aside = PLACEMENT_KEYS | {"seed_everything", *(f"data.{key}" for key in CORPUS_KEYS)}
+    return digest(
+        {
+            key: value
+            for key, value in config.flat().items()
+            if key not in aside
+            and (key in read or not key.startswith(_ARCH))
+            and repr(value) != repr(defaults.get(key))  # 1 step and a share of 1.0 are not the same.
+        }
+    )
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return RunConfig().flat()
+
+
+def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None] = lambda _: None) -> Plan:
+    """`known_vocabulary` may give a tokenizer's size from a record, so that the tokenizer need not be at hand."""
+    spec, drafts = study.spec, expand(study)
+    baseline = spec.baseline or next(iter(drafts))
+    if baseline not in drafts:
+        raise UserError(f"{study.path}: baseline: there is no arm {baseline!r}. {nearest(baseline, drafts)}")
+    size_of = functools.cache(lambda data: known_vocabulary(data) or vocabulary_size(data.tokenizer))
+    arms: dict[str, Arm] = {}
+
+    def resolve(config: RunConfig) -> RunConfig:
+        given = config.model.arch.vocab_size
+        needs_no_file = config.data.tokenizer == "bytes" or config.data.tokenizer.startswith("bpe:")
+        return config.resolved(given if given and not needs_no_file else size_of(config.data))
+
+    def arm_of(name: str, waiting: tuple[str, ...] = ()) -> Arm:
+        if name not in arms:
+            draft = drafts[name]
+            for target in (match.arm for match in draft.matches):
+                if target not in drafts:
+                    raise UserError(f"{draft.origin}: match.arm: there is no arm {target!r}. {nearest(target, drafts)}")
+                if target in (*waiting, name):
+                    raise UserError(f"{study.path}: matches go in a circle: {' → '.join([*waiting, name, target])}")
+            targets = [arm_of(match.arm, (*waiting, name)).costs[match.equal] for match in draft.matches]
+            with draft.settings.naming_origins():
+                arms[name] = _plan_arm(draft, targets, resolve)
+                _check_against_study(arms[name], draft, study)
+        return arms[name]
+
+    return Plan(study, {name: arm_of(name) for name in drafts}, baseline)
+
+
+def _costs(config: RunConfig) -> Costs:
+    return costs_of(config.model.arch, config.data.seq_len, config.tokens)
+
+
+def _plan_arm(draft: Draft, targets: list[float], resolve: Callable[[RunConfig], RunConfig]) -> Arm:
+    # Nulls are resolved after each change, so that a width that follows from the varied one follows it.
+    written = draft.settings.config()
+    config = resolve(written)
+    costs = _costs(config)
+    _check_keys_read(draft, config)
+    if not draft.matches:
+        return Arm(draft.name, config, costs, ())
+
+    keys, start = [match.vary for match in draft.matches], config.flat()
+    for key in keys:
+        if type(start.get(key)) is not int and int not in alternatives(RunConfig.types().get(key)):
+            raise UserError(f"{draft.origin}: match.vary: {key} is not a whole-number setting with a value to start at")
+    goals = [
+        matching.Goal(target, start[m.vary] or 1, m.multiple_of)
+        for m, target in zip(draft.matches, targets, strict=True)
+    ]
+
+    def at(values: matching.Values) -> RunConfig:
+        return resolve(written.updated(dict(zip(keys, values, strict=True))))
+
+    def measure(values: matching.Values) -> list[float] | None:
+        try:
+            found = _costs(at(values))
+        except SettingError:
+            return None
+        except RuntimeError:  # A tensor too large to describe.
+            return None
+        return [found[match.equal] for match in draft.matches]
+
+    values = matching.solve(goals, measure)
+    if values is None:
+        raise UserError(f"{draft.origin}: match: no multiple_of allows a valid value of {' and '.join(keys)}")
+    config = at(values)
+    matched = _costs(config)
+    solved = [
+        Solved(match, value, target, costs[match.equal], matched[match.equal])
+        for match, value, target in zip(draft.matches, values, targets, strict=True)
+    ]
+    for index, one in enumerate(solved):
+        if abs(one.residual) > one.match.tolerance:
+            raise UserError(f"{draft.origin}: {_miss(one, matching.neighbours(goals, measure, values, index))}")
+    return Arm(draft.name, config, matched, tuple(solved))
+
+
+def _miss(solved: Solved, nearby: dict[int, float]) -> str:
+    match = solved.match
+    problem = f"cannot match {match.arm}'s {match.equal} of {solved.target:,.0f} within {100 * match.tolerance:g}%"
+    if len(nearby) > 1 and len(set(nearby.values())) == 1:
+        return f"{problem}: {match.vary} does not move it from {solved.after:,.0f}. Vary another setting"
+    values = ", ".join(
+        f"{value} gives {quantity:,.0f} ({(quantity - solved.target) / (solved.target or 1):+.2%})"
+        for value, quantity in nearby.items()
+    )
+    return f"{problem}. The nearest values of {match.vary}: {values}. Vary another setting, or widen the tolerance"
+
+
+def _check_keys_read(draft: Draft, config: RunConfig) -> None:
+    arch = config.model.arch
+    read = keys_read(arch)
+    for key in sorted(draft.own_keys):
+        if key.startswith(_ARCH) and key.removeprefix(_ARCH) not in read:
+            raise UserError(
+                f"{draft.origin}: {key} has no effect on this arm's model (mixers: {', '.join(arch.mixers)}; "
+                f"tide.banks: {arch.tide.banks}). Remove the key, or turn on the part that reads it"
+            )
+
+
+def _check_against_study(arm: Arm, draft: Draft, study: Study) -> None:
+    """Refuse now what would otherwise show only after the training."""
+    spec, trainer = study.spec, arm.config.trainer
+    if trainer.logger is False:
+        raise SettingError("trainer.logger", "a study needs its runs in MLflow, so neither this nor fast_dev_run suits")
+    metrics = {"metric": spec.metric} | ({"tune.metric": spec.tuning_goal[0]} if spec.tune else {})
+    for key, metric in metrics.items():
+        if metric not in _METRICS and not trainer.callbacks:
+            raise UserError(f"{study.path}: {key}: no run logs {metric!r}. {nearest(metric, _METRICS)}")
+        for split, limit in {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches}.items():
+            if metric.startswith(f"{split}/") and limit == 0:
+                raise SettingError(f"trainer.limit_{split}_batches", f"is 0, so no run would log {metric}")
+    for key, dimension in (spec.tune.space if spec.tune else {}).items():
+        origin = f"{study.path}, tune.space"
+        if key in draft.own_keys:
+            raise UserError(f"{draft.origin}: {key} is also in tune.space, which would overwrite it; keep one")
+        if key in PLACEMENT_KEYS or key == "seed_everything" or key.removeprefix("data.") in CORPUS_KEYS:
+            raise UserError(f"{origin}: {key} cannot be tuned")
+        for value in dimension.extremes:
+            draft.settings.layered({key: value}, origin).config()
+            if _costs(arm.config.updated({key: value})) != arm.costs:
+                raise UserError(f"{origin}: {key} changes {arm.name}'s costs, which must stay as planned; use a grid")

@@ -1,0 +1,142 @@
+"""Showing a plan, with its estimates of memory, compute and time."""
+
+import functools
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from lit_tidegsa.study import estimates
+from lit_tidegsa.study.plan import Arm, Plan
+
+_COLUMNS = {
+    "params": "params",
+    "lookup_params": "lookup",
+    "matrix_params": "matrix",
+    "flops_per_token": "FLOPs/token",
+    "train_flops": "train FLOPs",
+    "state_size": "state",
+}
+
+
+def brief(number: float) -> str:
+    """Four digits and a suffix: 1.236B."""
+    if number >= 1e15:
+        return f"{number:.3e}".replace("e+", "e")
+    for scale, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if number >= scale:
+            return f"{number / scale:#.4g}".rstrip(".") + suffix
+    return f"{number:g}"
+
+
+def plain_table(*columns: str, text: tuple[int, ...] = (0,)) -> Table:
+    """Numbers are set to the right, and are never cut to fit. The columns in `text` may fold."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, column in enumerate(columns):
+        table.add_column(
+            column, justify="left" if index in text else "right", no_wrap=index not in text, overflow="fold"
+        )
+    return table
+
+
+@dataclass
+class PlanView:
+    plan: Plan
+    timed: bool = False
+    device_gb: float | None = None
+    """The memory of the device to plan for; by default this machine's."""
+
+    @functools.cached_property
+    def memory(self) -> dict[str, estimates.Memory]:
+        return {name: estimates.memory(arm) for name, arm in self.plan.arms.items()}
+
+    @functools.cached_property
+    def run_hours(self) -> dict[str, float]:
+        """Training time of one run, by arm identity, for the arms that fit this machine."""
+        arms = [arm for arm in self.plan.distinct_arms if self.timed and self._fits(arm, None)]
+        return {
+            arm.identity: estimates.seconds_per_step(arm.config) * arm.config.trainer.max_steps / 3600 for arm in arms
+        }
+
+    @property
+    def total_flops(self) -> float:
+        return sum(arm.costs["train_flops"] for arm in self.plan.distinct_arms) * self.plan.runs_per_arm
+
+    @property
+    def hours(self) -> float | None:
+        complete = len(self.run_hours) == len(self.plan.distinct_arms)
+        return sum(self.run_hours.values()) * self.plan.runs_per_arm if complete else None
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        for arm in self.plan.distinct_arms:
+            if not self._fits(arm, self.device_gb):
+                needs, device = self.memory[arm.name], estimates.device_for(arm.config)
+                room = f"{self.device_gb:g} GB" if self.device_gb else None
+                room = room or f"this machine's {estimates.device_bytes(device) / 1e9:.0f} GB ({device.type})"
+                found.append(
+                    f"{arm.name} needs about {needs.total / 1e9:,.0f} GB a device and cannot fit in {room}. "
+                    f"{needs.activations / 1e9:,.0f} GB are activations, which a lower data.micro_batch_size cuts; "
+                    "DDP holds the rest on every rank."
+                )
+        if self.timed and self.hours is None:
+            found.append("Arms that do not fit this machine were not timed, so there is no total.")
+        return found
+
+    def _fits(self, arm: Arm, device_gb: float | None) -> bool:
+        room = device_gb * 1e9 if device_gb else estimates.device_bytes(estimates.device_for(arm.config))
+        return self.memory[arm.name].total <= room
+
+    def to_json(self) -> dict[str, Any]:
+        arms = {}
+        for name, arm in self.plan.arms.items():
+            matches = [
+                one.match.to_dict() | {"value": one.value, "residual": one.residual, "gap_closed": one.gap_closed}
+                for one in arm.matches
+            ]
+            arms[name] = arm.costs | {
+                "memory_bytes": asdict(self.memory[name]) | {"total": self.memory[name].total},
+                "run_hours": self.run_hours.get(arm.identity),
+                "matches": matches,
+                "config": arm.config.to_dict(),
+            }
+        totals = {"runs": self.plan.runs, "total_flops": self.total_flops, "hours": self.hours}
+        return totals | {"size": self.plan.study.size, "arms": arms, "warnings": self.warnings + self.plan.notes}
+
+    def print(self, console: Console) -> None:
+        plan, spec = self.plan, self.plan.study.spec
+        table = plain_table("arm", *_COLUMNS.values(), "GB/device", *(["a run"] if self.timed else []))
+        for name, arm in plan.arms.items():
+            time = [_duration(self.run_hours.get(arm.identity))] if self.timed else []
+            gigabytes = f"{self.memory[name].total / 1e9:,.2f}"
+            table.add_row(name, *(brief(arm.costs[key]) for key in _COLUMNS), gigabytes, *time)
+        console.print(plan.study.title, style="bold")
+        console.print(table, "")
+
+        matches = plain_table("control", "matches", "by", "residual", "gap closed", text=(0, 1, 2))
+        for name, one in ((name, one) for name, arm in plan.arms.items() for one in arm.matches):
+            setting = f"{one.match.vary.removeprefix('model.arch.')} = {one.value}"
+            closed = "no gap" if one.gap_closed is None else f"{one.gap_closed:.1%}"
+            matches.add_row(name, f"{one.match.arm}'s {one.match.equal}", setting, f"{one.residual:+.3%}", closed)
+        if matches.row_count:
+            console.print(matches, "")
+
+        each = f"{len(spec.seeds)} seeds" + (f" and {spec.tune.budget} tuning trials" if spec.tune else "")
+        console.print(
+            f"{plan.runs} runs: {len(plan.distinct_arms)} arms with {each} each. {self.total_flops:.3g} FLOPs."
+        )
+        if self.hours is not None:
+            console.print(f"About {_duration(self.hours)} one at a time, plus start-up, scoring and communication.")
+        for line in plan.notes:
+            console.print(f"Note: {line}")
+        for line in self.warnings:
+            console.print(f"Warning: {line}", style="yellow")
+
+
+def _duration(hours: float | None) -> str:
+    if hours is None:
+        return "-"
+    return f"{hours:,.1f} h" if hours >= 1 else f"{60 * hours:.1f} min" if hours >= 1 / 60 else f"{3600 * hours:.0f} s"

@@ -1,0 +1,1 @@
+"""Showing a study's results."""

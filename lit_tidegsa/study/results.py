@@ -1,0 +1,213 @@
+"""What a study found, from MLflow alone."""
+
+import json
+import math
+import statistics
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lit_tidegsa.errors import UserError, nearest
+from lit_tidegsa.study.jobs import SEEDS_TAG, Jobs, Trial, best_trial, data_tag, edges, noted_data
+from lit_tidegsa.study.plan import Arm, Plan, make_plan
+from lit_tidegsa.study.spec import Direction, Study
+from lit_tidegsa.study.stats import Finding, judge
+from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, Store
+
+SHOWN_COSTS = {"params": "params", "train_flops": "FLOPs", "state_size": "state"}
+LIMITS = (
+    "The intervals take the tuned settings as given: they show the spread over seeds, not over repeats of the tuning.",
+    "The error rates hold for a number of seeds fixed beforehand. Adding seeds after a look inflates them.",
+)
+
+# What makes two runs' numbers mean different things: its name, and the param or tag that holds it.
+_CONDITIONS = {
+    "data": "data.fingerprint",
+    "tokenizer": "data.tokenizer_fingerprint",
+    "sequence length": "data.seq_len",
+    "code version": "version.code",
+    "torch version": "version.torch",
+    "precision": "precision",
+}
+_FAILURES = (Ending.DIVERGED, Ending.CRASHED, Ending.EARLY)
+
+
+@dataclass(frozen=True)
+class ArmResult:
+    arm: Arm
+    runs: dict[int, Run]
+    """The completed final runs, by seed."""
+    values: dict[int, float]
+    """The metric, by seed."""
+    failed: dict[int, str]
+    """How each failed seed ended."""
+    trials: list[Trial]
+    best: Trial | None
+    """The trial whose settings the final runs use."""
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values.values()) if self.values else None
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.values.values()) if len(self.values) > 1 else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    arm: str
+    against: str
+    differences: dict[int, float]
+    """`arm` less `against`, by seed."""
+    finding: Finding
+    cost_ratios: dict[str, float | None]
+    """`arm` over `against` for each of `SHOWN_COSTS`; None where only `against` has none of it."""
+    matched_on: tuple[str, ...]
+    differs_in: tuple[str, ...]
+    """The conditions, such as data or precision, that are not the same in all the compared runs."""
+
+
+@dataclass(frozen=True)
+class Results:
+    plan: Plan
+    experiment_id: str
+    metric: str
+    direction: Direction
+    margin: float | None
+    arms: dict[str, ArmResult]
+    comparisons: list[Comparison]
+    cautions: list[str]
+    """Sentences that a reader needs beside the numbers."""
+
+    def to_json(self) -> dict[str, Any]:
+        arms = {
+            name: {
+                "values": {str(seed): value for seed, value in result.values.items()},
+                "mean": result.mean,
+                "failed": list(result.failed),
+                "tuned": result.best.tuned if result.best else {},
+                "run_ids": {str(seed): run.id for seed, run in result.runs.items()},
+                **result.arm.costs,
+            }
+            for name, result in self.arms.items()
+        }
+        comparisons = [
+            {"arm": one.arm, "against": one.against, **asdict(one.finding)}
+            | {"cost_ratios": one.cost_ratios, "matched_on": one.matched_on, "differs_in": one.differs_in}
+            for one in self.comparisons
+        ]
+        head = {
+            "metric": self.metric,
+            "direction": self.direction,
+            "margin": self.margin,
+            "baseline": self.plan.baseline,
+        }
+        return head | {
+            "size": self.plan.study.size,
+            "arms": arms,
+            "comparisons": comparisons,
+            "cautions": self.cautions,
+        }
+
+
+def gather(study: Study, store: Store, metric: str | None = None, direction: Direction | None = None) -> Results | None:
+    """The results on the data as they were at the last sweep. None if no run at this size has been started."""
+    spec, experiment = study.spec, store.find_experiment(study.spec.name)
+    experiment_id, tags = experiment or ("", {})
+    plan = make_plan(study, lambda data: noted_data(tags, data).get("vocab_size"))
+    sources = [arm.config.data for arm in plan.arms.values()]
+    fingerprints = {data_tag(data): noted_data(tags, data).get("fingerprint") for data in sources}
+    jobs = Jobs(plan, fingerprints, store.runs(experiment_id) if experiment else [])
+    if not any(map(jobs.run, jobs.known())):
+        return None
+
+    metric = metric or spec.metric
+    direction = direction or spec.direction_of(metric)
+    margin = spec.margin if metric == spec.metric else None  # It is in that metric's units.
+    arms = {name: _arm_result(jobs, arm, metric) for name, arm in plan.arms.items()}
+    logged = sorted({key for result in arms.values() for run in result.runs.values() for key in run.metrics})
+    if logged and metric not in logged:
+        raise UserError(f"no run of {study.title} has logged {metric!r}. {nearest(metric, logged)}")
+
+    pairs = [(arms[arm], arms[against]) for arm, against in plan.pairs]
+    differences = [{seed: a.values[seed] - b.values[seed] for seed in a.values if seed in b.values} for a, b in pairs]
+    obstacles = [_obstacle(a, b, len(spec.seeds), metric) for a, b in pairs]
+    findings = judge([list(one.values()) for one in differences], obstacles, direction == "minimize", margin)
+    comparisons = [
+        Comparison(
+            a.arm.name, b.arm.name, paired, finding, _ratios(a.arm, b.arm), _matched_on(a.arm, b.arm), _differs(a, b)
+        )
+        for (a, b), paired, finding in zip(pairs, differences, findings, strict=True)
+    ]
+    cautions = _cautions(plan, arms, comparisons)
+    return Results(plan, experiment_id, metric, direction, margin, arms, comparisons, cautions)
+
+
+def _arm_result(jobs: Jobs, arm: Arm, metric: str) -> ArmResult:
+    spec, trials = jobs.spec, jobs.trials(arm)
+    best = best_trial(trials, spec.tuning_goal[1]) if spec.tune and jobs.is_tuned(arm) else None
+    started = {job.seed: run for job in jobs.final(arm) if (run := jobs.run(job))}
+    runs = {seed: run for seed, run in started.items() if run.ending == Ending.COMPLETED}
+    failed = {seed: f"{run.ending}: {run.tags[CAUSE_TAG]}" for seed, run in started.items() if run.ending in _FAILURES}
+    if spec.tune and jobs.is_tuned(arm) and best is None:
+        failed = dict.fromkeys(spec.seeds, "not run: no tuning trial gave a value")
+    for job in jobs.tuning(arm):
+        if (run := jobs.run(job)) and run.ending == Ending.CRASHED:
+            failed = dict.fromkeys(spec.seeds, f"not run: trial {job.trial} crashed: {run.tags[CAUSE_TAG]}")
+    values = {
+        seed: run.metrics[metric] for seed, run in runs.items() if math.isfinite(run.metrics.get(metric, math.nan))
+    }
+    return ArmResult(arm, runs, values, failed, trials, best)
+
+
+def _obstacle(a: ArmResult, b: ArmResult, seeds: int, metric: str) -> str | None:
+    for one in (a, b):
+        if one.failed:  # Pairing the survivors would flatter an unstable arm.
+            return f"{len(one.failed)} of {seeds} seeds of {one.arm.name} failed or diverged"
+    for one in (a, b):
+        if len(one.runs) < seeds:
+            return f"{one.arm.name} has finished {len(one.runs)} of {seeds} seeds"
+        if len(one.values) < seeds:
+            return f"not every run of {one.arm.name} logged {metric}"
+    return None
+
+
+def _ratios(a: Arm, b: Arm) -> dict[str, float | None]:
+    return {key: a.costs[key] / b.costs[key] if b.costs[key] else None if a.costs[key] else 1.0 for key in SHOWN_COSTS}
+
+
+def _matched_on(a: Arm, b: Arm) -> tuple[str, ...]:
+    return tuple(
+        solved.match.equal
+        for one, other in ((a, b), (b, a))
+        for solved in one.matches
+        if solved.match.arm == other.name
+    )
+
+
+def _differs(a: ArmResult, b: ArmResult) -> tuple[str, ...]:
+    facts = [run.params | run.tags for run in (*a.runs.values(), *b.runs.values())]
+    seen = {
+        name: {part for one in facts for part in one.get(key, "").split(" + ")} for name, key in _CONDITIONS.items()
+    }
+    return tuple(name for name, values in seen.items() if len(values) > 1)
+
+
+def _cautions(plan: Plan, arms: dict[str, ArmResult], comparisons: list[Comparison]) -> list[str]:
+    spec, cautions = plan.study.spec, []
+    for condition in _CONDITIONS:
+        if affected := [f"{one.arm} and {one.against}" for one in comparisons if condition in one.differs_in]:
+            cautions.append(f"The compared runs differ in {condition}: {'; '.join(affected)}.")
+    launched = {tuple(json.loads(run.tags[SEEDS_TAG])) for result in arms.values() for run in result.runs.values()}
+    if earlier := sorted(launched - {tuple(sorted(spec.seeds))}):
+        cautions.append(
+            f"Seeds were added or removed after results could be seen (they were {list(earlier[0])}), "
+            "so a false verdict is more likely than 5%."
+        )
+    for name, result in arms.items():
+        if spec.tune and result.best:
+            cautions += [
+                f"{name}: the best {edge}, so it may be under-tuned; widen the space or add trials."
+                for edge in edges(spec.tune, result.trials, result.best)
+            ]
+    return cautions + plan.notes

@@ -1,0 +1,176 @@
+"""The one module that talks to Optuna: what to try next, what to prune, and the journal of every trial.
+
+Proposals and pruning are functions of the earlier results alone. So they do not depend on the number of workers, on
+the order in which runs finish, or on restarts.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import filelock
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState, create_trial
+from scipy.stats import qmc
+
+from lit_tidegsa.files import digest
+from lit_tidegsa.schema import alternatives
+from lit_tidegsa.study.jobs import Job, Trial
+from lit_tidegsa.study.spec import Dimension, Direction, Study, TuneSpec
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.tracking import Ending, Run, param_text, runs_folder
+
+FORMAT = 1
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+Curve = Mapping[int, float]
+"""The tuning metric by step."""
+
+
+def propose(tune: TuneSpec, direction: Direction, number: int, earlier: list[tuple[Trial, Curve]]) -> dict[str, Any]:
+    """The settings of trial `number`: first a spread over the space that every arm shares, then TPE's choices."""
+    if tune.is_grid:
+        cell = list(itertools.product(*(one.extremes for one in tune.space.values())))[number]
+        return dict(zip(tune.space, cell, strict=True))
+    if number < tune.opening_trials:
+        places = qmc.LatinHypercube(len(tune.space), scramble=False, seed=tune.seed).random(tune.opening_trials)[number]
+        return {key: _at(key, one, place) for (key, one), place in zip(tune.space.items(), places, strict=True)}
+    # One seed for all trials would propose the same point again whenever the results leave TPE's model unchanged.
+    seed = int(digest([tune.seed, number]), 16) % 2**32
+    study = _replay(tune, direction, earlier, sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
+    tried = [_encoded(tune, trial.tuned) for trial, _ in earlier]
+    for attempt in range(100):
+        if attempt == 10:  # TPE insists on choices that were tried.
+            study.sampler = optuna.samplers.RandomSampler(seed)
+        params = study.ask(_distributions(tune)).params
+        if params not in tried:
+            break
+    return {
+        key: next(choice for choice in one.choices if param_text(choice) == params[key]) if one.choices else params[key]
+        for key, one in tune.space.items()
+    }
+
+
+def pruning_step(
+    tune: TuneSpec, direction: Direction, earlier: list[tuple[Trial, Curve]], curve: Curve, max_steps: int
+) -> int | None:
+    """The first step, after a third of the run and before its end, at which it trails the median of earlier trials."""
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=math.ceil(max_steps / 3))
+    trial = _replay(tune, direction, earlier, pruner=pruner).ask()
+    for step, value in curve.items():
+        trial.report(value, step)
+        if step < max_steps and trial.should_prune():
+            return step
+    return None
+
+
+class Journal:
+    """`mlruns/optuna.journal`: one Optuna study for each arm's tuning, and one for a size's final runs."""
+
+    def __init__(self, study: Study) -> None:
+        self.spec, self.title = study.spec, study.title
+        # Optuna's own lock is a file that a killed process leaves behind. The system releases this one.
+        self._lock = filelock.FileLock(runs_folder() / "locks" / "journal.lock")
+        self._storage = JournalStorage(JournalFileBackend(str(runs_folder() / "optuna.journal"), self._lock))  # type: ignore[arg-type]
+
+    def start(self, job: Job, run_id: str) -> None:
+        """Add the job's trial, unless a dead worker left it running."""
+        with self._opened(job, run_id):
+            pass
+
+    def finish(self, job: Job, run: Run, curve: Curve) -> None:
+        """Enter how the run ended, unless that is done."""
+        with self._opened(job, run.id, again=False) as (study, trial):
+            if trial.state.is_finished():
+                return
+            metric, direction = self._goal(job)
+            for step, value in curve.items():
+                self._storage.set_trial_intermediate_value(trial._trial_id, step, value)
+            if run.ending == Ending.COMPLETED and metric in run.metrics:
+                study.tell(trial.number, run.metrics[metric])
+            elif run.ending == Ending.DIVERGED:
+                study.tell(trial.number, _worst(direction))
+            else:
+                study.tell(trial.number, state=TrialState.PRUNED if run.ending == Ending.PRUNED else TrialState.FAIL)
+
+    def _goal(self, job: Job) -> tuple[str, Direction]:
+        return (self.spec.metric, self.spec.direction) if job.trial is None else self.spec.tuning_goal
+
+    @contextlib.contextmanager
+    def _opened(self, job: Job, run_id: str, again: bool = True) -> Iterator[tuple[optuna.Study, FrozenTrial]]:
+        metric, direction = self._goal(job)
+        params: dict[str, Any] = {"seed": job.seed}
+        distributions: dict[str, BaseDistribution] = {"seed": IntDistribution(0, 2**32 - 1)}
+        name = f"{self.title}/final/{direction} {metric}"
+        if job.trial is not None and self.spec.tune:
+            params, distributions = _encoded(self.spec.tune, job.tuned), _distributions(self.spec.tune)
+            name = f"{self.title}/tune/{job.arm.name}/{job.group}"
+        with self._lock:
+            if name in optuna.get_all_study_names(self._storage):
+                study = optuna.load_study(study_name=name, storage=self._storage)
+            else:
+                study = optuna.create_study(storage=self._storage, study_name=name, direction=direction)
+                study.set_user_attr("format", FORMAT)
+            own = [trial for trial in study.get_trials(deepcopy=False) if trial.user_attrs.get("run_id") == run_id]
+            if not own or (again and own[-1].state.is_finished()):
+                about = {"arm": job.arm.name, "key": job.key, "run_id": run_id}
+                study.add_trial(
+                    create_trial(state=TrialState.RUNNING, params=params, distributions=distributions, user_attrs=about)
+                )
+                own = study.get_trials(deepcopy=False)
+            yield study, own[-1]
+
+
+def _replay(tune: TuneSpec, direction: Direction, earlier: list[tuple[Trial, Curve]], **options: Any) -> optuna.Study:
+    study = optuna.create_study(direction=direction, **options)
+    for trial, curve in earlier:
+        pruned = trial.run.ending == Ending.PRUNED
+        study.add_trial(
+            create_trial(
+                state=TrialState.PRUNED if pruned else TrialState.COMPLETE,
+                value=None if pruned else _worst(direction) if trial.value is None else trial.value,
+                params=_encoded(tune, trial.tuned),
+                distributions=_distributions(tune),
+                intermediate_values=dict(curve),
+            )
+        )
+    return study
+
+
+def _worst(direction: Direction) -> float:
+    """A diverged trial's value. As a failed trial it would teach the sampler nothing."""
+    return math.inf if direction == "minimize" else -math.inf
+
+
+def _is_whole(key: str, dimension: Dimension) -> bool:
+    return type(dimension.low) is type(dimension.high) is int and float not in alternatives(RunConfig.types().get(key))
+
+
+def _distributions(tune: TuneSpec) -> dict[str, BaseDistribution]:
+    found: dict[str, BaseDistribution] = {}
+    for key, one in tune.space.items():
+        if one.choices:
+            found[key] = CategoricalDistribution([param_text(choice) for choice in one.choices])
+        else:
+            low, high = one.extremes
+            found[key] = (IntDistribution if _is_whole(key, one) else FloatDistribution)(low, high, log=one.log)
+    return found
+
+
+def _encoded(tune: TuneSpec, tuned: Mapping[str, Any]) -> dict[str, Any]:
+    """Optuna takes no list as a choice, so choices are text."""
+    return {key: param_text(tuned[key]) if one.choices else tuned[key] for key, one in tune.space.items()}
+
+
+def _at(key: str, dimension: Dimension, place: float) -> Any:
+    """The value that lies a share `place` of the way through a dimension."""
+    if dimension.choices:
+        return dimension.choices[int(place * len(dimension.choices))]
+    low, high = dimension.extremes
+    value = float(low * (high / low) ** place if dimension.log else low + (high - low) * place)
+    return round(value) if _is_whole(key, dimension) else value

@@ -1,0 +1,182 @@
+"""The study file."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from lit_tidegsa.errors import SettingError, UserError, nearest
+from lit_tidegsa.schema import Section, bounded
+from lit_tidegsa.yaml_io import read_yaml
+
+Direction = Literal["minimize", "maximize"]
+Quantity = Literal["params", "lookup_params", "matrix_params", "flops_per_token", "train_flops", "state_size"]
+
+_KEYS_A_SIZE_REPLACES = ("base", "seeds", "baseline", "arms", "tune", "margin")
+
+
+@dataclass(frozen=True)
+class Match(Section):
+    """Vary one whole-number setting until a quantity equals another arm's."""
+
+    arm: str
+    equal: Quantity
+    vary: str
+    tolerance: float = bounded(0.01, least=0)
+    multiple_of: int = bounded(1, least=1)
+
+
+@dataclass(frozen=True)
+class ArmSpec(Section):
+    set: dict[str, Any] | None = None
+    grid: dict[str, tuple[Any, ...]] | None = None
+    match: Match | tuple[Match, ...] | None = None
+
+    def check(self) -> None:
+        for key, values in (self.grid or {}).items():
+            if not values:
+                raise SettingError(f"grid.{key}", "needs at least one value")
+        for name in ("vary", "equal"):
+            if len({getattr(match, name) for match in self.matches}) < len(self.matches):
+                raise SettingError("match", f"each entry needs its own `{name}`")
+
+    @property
+    def matches(self) -> tuple[Match, ...]:
+        return (self.match,) if isinstance(self.match, Match) else self.match or ()
+
+
+@dataclass(frozen=True)
+class Dimension(Section):
+    """One tuned setting: a range, or choices."""
+
+    low: int | float | None = None
+    high: int | float | None = None
+    log: bool = False
+    choices: tuple[Any, ...] | None = None
+
+    def check(self) -> None:
+        if self.choices is not None:
+            if self.low is not None or self.high is not None or self.log:
+                raise SettingError("choices", "give either choices, or low and high")
+            if not self.choices or len(set(map(repr, self.choices))) < len(self.choices):
+                raise SettingError("choices", "must list at least one value, and none twice")
+        elif self.low is None or self.high is None or self.low >= self.high:
+            raise SettingError("low", "give a low and a greater high, or choices")
+        elif self.log and self.low <= 0:
+            raise SettingError("low", "must be above 0 where log is true")
+
+    @property
+    def extremes(self) -> tuple[Any, ...]:
+        return self.choices or (self.low, self.high)
+
+
+@dataclass(frozen=True)
+class TuneSpec(Section):
+    space: dict[str, Dimension]
+    trials: int = bounded(6, least=1)
+    metric: str | None = None
+    direction: Direction | None = None
+    sampler: Literal["tpe", "random"] = "tpe"
+    prune: bool = False
+    seed: int = bounded(1_000_003, least=0, most=2**32 - 1)
+    """Seeds both the tuning runs and the sampler."""
+
+    def check(self) -> None:
+        if not self.space:
+            raise SettingError("space", "needs at least one setting")
+        if self.metric and self.metric.startswith("test/"):
+            raise SettingError("metric", "tuning on the test split would bias the comparison; use a val/ metric")
+        if self.prune and (self.sampler == "random" or self.is_grid):
+            raise SettingError("prune", "only trials that TPE proposes are pruned, and this search has none")
+
+    @property
+    def combinations(self) -> float:
+        return math.prod(len(one.choices) if one.choices else math.inf for one in self.space.values())
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether the budget covers every combination of choices, so that each is tried once."""
+        return self.combinations <= self.trials
+
+    @property
+    def budget(self) -> int:
+        return int(min(self.trials, self.combinations))
+
+    @property
+    def opening_trials(self) -> int:
+        """How many trials are fixed beforehand, the same for every arm. Each later one follows from all before it."""
+        if self.is_grid or self.sampler == "random":
+            return self.budget
+        return min(self.trials, max(2, min(10, math.ceil(self.trials / 2))))
+
+
+@dataclass(frozen=True)
+class StudySpec(Section):
+    name: str
+    arms: dict[str, ArmSpec | None]
+    base: str | tuple[str, ...] | None = None
+    set: dict[str, Any] | None = None
+    seeds: tuple[int, ...] = bounded((0, 1, 2), least=0, most=2**32 - 1)
+    metric: str = "test/loss"
+    direction: Direction = "minimize"
+    margin: float | None = bounded(None, above=0)
+    baseline: str | None = None
+    tune: TuneSpec | None = None
+    sizes: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+
+    def check(self) -> None:
+        if not self.name.strip() or len(self.name) > 250:
+            raise SettingError("name", "must have 1 to 250 characters")
+        if not self.arms or not all(name.strip() for name in self.arms):
+            raise SettingError("arms", "needs at least one arm, and a name for each")
+        if not self.seeds or len({*self.seeds}) < len(self.seeds):
+            raise SettingError("seeds", "must list at least one seed, and none twice")
+        if self.tune and self.tune.seed in self.seeds:
+            raise SettingError("tune.seed", f"{self.tune.seed} is one of the final seeds; choose another")
+
+    def direction_of(self, metric: str) -> Direction:
+        """The study's own for its metric and that metric's twin in the other split; otherwise going by the name."""
+        name = metric.rpartition("/")[2]
+        if name == self.metric.rpartition("/")[2]:
+            return self.direction
+        return "maximize" if name == "tokens_per_second" else "minimize"
+
+    @property
+    def tuning_goal(self) -> tuple[str, Direction]:
+        assert self.tune is not None
+        split, _, name = self.metric.partition("/")
+        metric = self.tune.metric or (f"val/{name}" if split in ("val", "test") else "val/loss")
+        return metric, self.tune.direction or self.direction_of(metric)
+
+
+@dataclass(frozen=True)
+class Study:
+    """A study file at one of its sizes."""
+
+    path: Path
+    spec: StudySpec
+    size: str | None
+    overrides: dict[str, Any]
+
+    @property
+    def title(self) -> str:
+        return f"{self.spec.name} ({self.size})" if self.size else self.spec.name
+
+
+def read_study(path: Path, size: str | None = None) -> Study:
+    """The study at `size`, by default its first."""
+    data = read_yaml(path)
+    try:
+        spec = StudySpec.from_dict({"name": path.stem, **data} if isinstance(data, dict) else data)
+    except SettingError as error:
+        raise UserError(f"{path}: {error}") from None
+    if size is not None and size not in spec.sizes:
+        raise UserError(f"{path}: has no size {size!r}. {nearest(size, spec.sizes) if spec.sizes else ''}".strip())
+    size = size or next(iter(spec.sizes), None)
+    overrides = dict(spec.sizes.get(size or "") or {})
+    replaced = {key: overrides.pop(key) for key in _KEYS_A_SIZE_REPLACES if key in overrides}
+    try:
+        return Study(path, dataclasses.replace(spec, **replaced), size, overrides)
+    except SettingError as error:
+        raise UserError(f"{path}: sizes.{size}.{error}") from None

@@ -1,0 +1,64 @@
+"""How far a study has got."""
+
+from collections import Counter
+
+from lit_tidegsa.data.cache import corpus_key, is_cached, prepare
+from lit_tidegsa.data.config import DataConfig
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.study.jobs import Job, Jobs, data_tag, noted_data
+from lit_tidegsa.study.plan import make_plan
+from lit_tidegsa.study.spec import Study
+from lit_tidegsa.study.workers import claim
+from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Store, store_exists
+
+STATES = ("done", "running", "failed", "left")
+
+
+def count_runs(study: Study) -> tuple[dict[str, Counter[str]], list[str]]:
+    """Each arm's runs by state, tuning trials included, and a line for each that failed."""
+    store = Store() if store_exists() else None
+    experiment_id, tags = (store.find_experiment(study.spec.name) if store else None) or ("", {})
+    plan = make_plan(study, lambda data: noted_data(tags, data).get("vocab_size"))
+    sources = {data_tag(arm.config.data): arm.config.data for arm in plan.arms.values()}
+    fingerprints = {
+        tag: _fingerprint_now(data, noted_data(tags, data)) if tags else None for tag, data in sources.items()
+    }
+    jobs = Jobs(plan, fingerprints, store.runs(experiment_id) if store and experiment_id else [])
+
+    counts: dict[str, Counter[str]] = {}
+    failures = []
+    for arm in plan.distinct_arms:
+        counts[arm.name] = Counter()
+        for job in (*jobs.tuning(arm), *jobs.final(arm)):
+            state = _state(jobs, job, experiment_id)
+            counts[arm.name][state] += 1
+            if state == "failed" and (run := jobs.run(job)):
+                failures.append(f"{job.name}: {run.ending}: {run.tags[CAUSE_TAG]}")
+        hopeless = jobs.is_tuned(arm) and not jobs.final(arm)
+        counts[arm.name]["failed" if hopeless else "left"] += plan.runs_per_arm - counts[arm.name].total()
+    return counts, failures
+
+
+def _fingerprint_now(data: DataConfig, noted: dict[str, str]) -> str | None:
+    """The fingerprint that a sweep would find, without tokenising. Data that are out of reach count as unchanged."""
+    try:
+        if corpus_key(data) != noted.get("corpus_key"):
+            return prepare(data).fingerprint if is_cached(data) else None
+    except (UserError, OSError):
+        return noted.get("fingerprint")
+    return noted["fingerprint"]
+
+
+def _state(jobs: Jobs, job: Job, experiment_id: str) -> str:
+    run = jobs.run(job)
+    if run is None:
+        return "left"
+    if run.ending in (Ending.COMPLETED, Ending.PRUNED) or (job.trial is not None and jobs.has_result(job)):
+        return "done"
+    if run.ending not in (None, Ending.STOPPED):
+        return "failed"
+    lock = claim(job, experiment_id)
+    if lock is None:
+        return "running"
+    lock.release()
+    return "left"

@@ -1,0 +1,18 @@
+# Do TIDE and GSA2 beat a dense Transformer, and does the gain survive a fair control? A few minutes on two cores.
+# Every arm has the same learning rate, so take this as a tour: the other studies here tune each arm.
+name: quickstart
+base: ../configs/tiny.yaml
+seeds: [0, 1, 2]
+baseline: dense
+arms:
+  dense: {}
+  tide:
+    set: {model.arch.tide.banks: 4}
+  tide-params:                  # TIDE's parameters, spent on the MLP
+    match: {arm: tide, equal: params, vary: model.arch.mlp_hidden}
+  normalised-input:             # TIDE's change to the scale of the residual stream, without TIDE
+    set: {model.arch.embedding_norm: true}
+  gsa2:
+    set: {model.arch.mixers: [gsa2]}
+  gsa2-flops:                   # GSA2's compute, spent on the MLP
+    match: {arm: gsa2, equal: flops_per_token, vary: model.arch.mlp_hidden}
