@@ -2,7 +2,9 @@
 
 import json
 
+from lit_tidegsa.console import stdout
 from lit_tidegsa.errors import UserError
+from lit_tidegsa.study.report.terminal import print_findings
 from lit_tidegsa.study.results import gather
 from lit_tidegsa.study.spec import Direction, Study
 from lit_tidegsa.train.tracking import Store, runs_folder, store_exists
@@ -16,4 +18,7 @@ def publish(study: Study, metric: str | None = None, direction: Direction | None
             f"{study.path}: {store.address if store else runs_folder()} has no runs of {study.title} as it now reads. "
             "Run `tidegsa sweep` first, from this folder"
         )
-    print(json.dumps(results.to_json(), indent=1))
+    if as_json:
+        print(json.dumps(results.to_json(), indent=1))
+    else:
+        print_findings(stdout(), results)

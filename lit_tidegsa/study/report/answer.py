@@ -1,0 +1,155 @@
+"""A study's results in plain sentences."""
+
+from dataclasses import dataclass
+
+from lit_tidegsa.study.report.notation import QUANTITIES, Digits, counted, listed, printable, ratio
+from lit_tidegsa.study.results import SHOWN_COSTS, Comparison, Results
+
+COST_TOLERANCE = 0.01
+"""Costs that are this close count as equal."""
+
+_MOST_NAMES = 4
+_MOST_CONTROLS = 3
+
+
+@dataclass(frozen=True)
+class Answer:
+    lead: str
+    """The main finding, with whatever a reader must not take it without."""
+    rest: str
+    """The other comparisons in brief. It may be empty."""
+
+
+def answer(results: Results) -> Answer:
+    if not results.comparisons:
+        return Answer(printable(_lone_arm(results)), "")
+    direct = [one for one in results.comparisons if one.against == results.plan.baseline]
+    controls = [one for one in results.comparisons if one.matched_on]
+    winners = [one for one in direct if one.finding.verdict == "better"]
+    if winners:
+        main = max(winners, key=lambda one: abs(one.finding.diff or 0))
+        own = [one for one in controls if one is not main and main.arm in (one.arm, one.against)]
+        lead = [_in_full(results, main), *_controls(results, own)]
+        if not own and not main.matched_on and _excess(main, main.arm):
+            lead.append("No matched control tests whether the gain comes from that.")
+        told = [main, *own]
+    elif len(direct) == 1:
+        lead, told = [_in_full(results, direct[0])], direct
+    else:
+        lead = [f"No arm is shown to be better than {results.plan.baseline} on {results.metric}."]
+        lead, told = lead + _tally(results, direct), direct
+    rest = _tally(results, [one for one in direct if one not in told])
+    rest += _controls(results, [one for one in controls if one not in told and one not in direct])
+    if conditions := list(dict.fromkeys(name for one in results.comparisons for name in one.differs_in)):
+        lead.append(f"Some compared runs differ in {listed(conditions)}: see the cautions.")
+    return Answer(printable(" ".join(lead)), printable(" ".join(rest)))
+
+
+def matched_on(comparison: Comparison) -> str:
+    return listed(QUANTITIES[quantity] for quantity in comparison.matched_on)
+
+
+def matching(comparison: Comparison) -> str:
+    """What holds the two arms level, in a few words."""
+    if comparison.matched_on:
+        return f"matched on {matched_on(comparison)}"
+    uneven = _excess(comparison, comparison.arm) or _excess(comparison, comparison.against)
+    return "unmatched" if uneven else f"costs within {COST_TOLERANCE:.0%}"
+
+
+def _lone_arm(results: Results) -> str:
+    ((name, arm),) = results.arms.items()
+    seeds, digits = len(results.plan.study.spec.seeds), Digits.of(results)
+    over = counted(seeds, "seed") if len(arm.values) == seeds else f"{len(arm.values)} of {seeds} seeds"
+    found = f"has a mean {results.metric} of {digits.plain(arm.mean)} over {over}"
+    found = found if arm.values else f"has no finished run with {results.metric}"
+    return f"{name} {found}. It is the only arm, so there is nothing to compare."
+
+
+def _in_full(results: Results, one: Comparison) -> str:
+    finding, digits = one.finding, Digits.of(results)
+    if finding.diff is None:
+        return f"{_outcome(results, one)}: {finding.reason}."
+    interval = f", 95% CI {digits.interval(finding.ci)}" if finding.ci else ""
+    if finding.verdict == "inconclusive":
+        numbers = f"{results.metric} differs by {digits.signed(finding.diff)} so far{interval}"
+        return f"{_outcome(results, one)} ({numbers}): {finding.reason}."
+    numbers = f"{results.metric} {digits.signed(finding.diff)}{interval}"
+    if finding.verdict == "equivalent":
+        return f"{_outcome(results, one)} ({numbers}; {matching(one)})."
+    excess = _excess(one, _winner(one))
+    if finding.verdict == "worse":
+        costs = f"; {one.against} has {excess}" if excess else ""
+        return f"{one.arm} is worse than {one.against} ({numbers}; {matching(one)}{costs})."
+    if not excess:
+        costs = f"with params, FLOPs and state at most {COST_TOLERANCE:.0%} higher"
+        costs = f"{matching(one)} and {costs}" if one.matched_on else costs
+    else:
+        costs = f"{matching(one)} but with {excess}" if one.matched_on else f"but it is unmatched: it has {excess}"
+    return f"{_outcome(results, one)} ({numbers}), {costs}."
+
+
+def _outcome(results: Results, one: Comparison) -> str:
+    """A clause that may open a sentence. Names keep their own case, so none of these starts with a word of ours."""
+    if one.finding.verdict == "inconclusive":
+        return f"{one.arm} against {one.against} is inconclusive"
+    if one.finding.verdict == "equivalent":
+        return f"{one.arm} is equivalent to {one.against} within ±{results.margin:g}"
+    winner = _winner(one)
+    return f"{winner} is better than {one.against if winner == one.arm else one.arm}"
+
+
+def _controls(results: Results, comparisons: list[Comparison]) -> list[str]:
+    """A sentence for each matched comparison. Where some must be left out, those that a control lost go first."""
+    ordered = sorted(comparisons, key=lambda one: one.finding.verdict == "worse")
+    sentences = []
+    for one in ordered[:_MOST_CONTROLS]:
+        aside = f" ({one.finding.reason})" if one.finding.reason else ""
+        if one.finding.verdict in ("better", "worse") and (excess := _excess(one, _winner(one))):
+            aside = f", though with {excess}"
+        sentences.append(f"Matched on {matched_on(one)}, {_outcome(results, one)}{aside}.")
+    if left := len(ordered[_MOST_CONTROLS:]):
+        sentences.append(f"The table has {counted(left, 'more matched comparison')}.")
+    return sentences
+
+
+def _tally(results: Results, comparisons: list[Comparison]) -> list[str]:
+    """Comparisons with the baseline, by verdict."""
+    baseline = results.plan.baseline
+    headings = {
+        "better": f"Also better than {baseline}",
+        "equivalent": f"Equivalent to {baseline} within ±{results.margin or 0:g}",
+        "worse": f"Worse than {baseline}",
+        "inconclusive": f"Inconclusive against {baseline}, so a difference is neither shown nor ruled out",
+    }
+    sentences = []
+    for verdict, heading in headings.items():
+        names = [
+            one.arm + (f" ({matching(one)})" if one.matched_on or verdict == "better" else "")
+            for one in comparisons
+            if one.finding.verdict == verdict
+        ]
+        if len(names) > _MOST_NAMES:
+            names[_MOST_NAMES - 1 :] = [f"{len(names) - _MOST_NAMES + 1} more"]
+        if names:
+            sentences.append(f"{heading}: {listed(names)}.")
+    return sentences
+
+
+def _winner(one: Comparison) -> str:
+    return one.arm if one.finding.verdict == "better" else one.against
+
+
+def _excess(one: Comparison, name: str) -> str:
+    """The costs of which the arm `name` has more than the other arm, or nothing."""
+    found = []
+    for key, label in SHOWN_COSTS.items():
+        value = one.cost_ratios[key]
+        if name != one.arm:
+            value = 0.0 if value is None else 1 / value if value else None
+        if value is None:
+            found.append(f"{label} where the other has none")
+        elif value > 1 + COST_TOLERANCE:
+            text = ratio(value)
+            found.append(f"{text[1:]}× the {label}" if text.startswith("×") else f"{text[1:]} more {label}")
+    return listed(found) if found else ""

@@ -1,0 +1,56 @@
+"""Addresses that open a study's runs in the MLflow UI."""
+
+import json
+from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
+
+from lit_tidegsa.study.jobs import ROLE_TAG
+from lit_tidegsa.study.results import Results
+
+LOCAL_UI = "http://127.0.0.1:5000"
+
+_MOST_RUNS = 50
+"""The comparison view has a column for each run, and the address 41 characters."""
+
+
+@dataclass(frozen=True)
+class Links:
+    results: Results
+    ui: str
+
+    @property
+    def overview(self) -> dict[str, str]:
+        """Addresses, by what they open."""
+        found, arms = {}, list(self.results.arms)
+        if 0 < (count := len(self._run_ids(arms))) <= _MOST_RUNS:
+            found["The final runs of this report, side by side"] = self.side_by_side(*arms)
+        elif count:
+            seeds = self.results.plan.study.spec.seeds
+            seed = max(seeds, key=lambda seed: len(self._run_ids(arms, seed)))
+            found[f"Seed {seed} of each arm, side by side"] = self.side_by_side(*arms, seed=seed)
+        search = quote(f"tags.{ROLE_TAG} = 'final'", safe="")
+        address = f"{self.ui}/#/experiments/{self.results.experiment_id}/runs?searchFilter={search}"
+        return found | {"Every final run in the experiment, as a table or charts": address}
+
+    def side_by_side(self, *arms: str, seed: int | None = None) -> str:
+        """The arms' completed final runs; empty if there are none. They go by id, since a filter on names would
+        also find the runs of an arm as it was before an edit."""
+        ids = self._run_ids(list(arms), seed)
+        runs, experiments = (quote(json.dumps(one, separators=(",", ":")), safe=",") for one in (ids, self._experiment))
+        return f"{self.ui}/#/compare-runs?runs={runs}&experiments={experiments}" if ids else ""
+
+    @property
+    def _experiment(self) -> list[str]:
+        return [self.results.experiment_id]
+
+    def _run_ids(self, arms: list[str], only: int | None = None) -> list[str]:
+        runs = [run for name in arms for seed, run in self.results.arms[name].runs.items() if only in (None, seed)]
+        return list(dict.fromkeys(run.id for run in runs))
+
+
+def ui_address(tracking_uri: str) -> str | None:
+    """Where the UI of this store is, without user name, password or query. None for Databricks, which has its own."""
+    parts = urlsplit(tracking_uri)
+    if parts.scheme in ("http", "https"):
+        return f"{parts.scheme}://{(parts.netloc + parts.path).rpartition('@')[2]}".rstrip("/")
+    return None if tracking_uri.startswith("databricks") else LOCAL_UI
