@@ -1,16 +1,26 @@
 """What `tidegsa report` does."""
 
 import json
+import shutil
+import tempfile
+from pathlib import Path
 
-from lit_tidegsa.console import stdout
+import filelock
+
+from lit_tidegsa.console import log, stdout
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.study.report.terminal import print_findings
-from lit_tidegsa.study.results import gather
-from lit_tidegsa.study.spec import Direction, Study
-from lit_tidegsa.train.tracking import Store, runs_folder, store_exists
+from lit_tidegsa.files import digest, replacing
+from lit_tidegsa.study.jobs import ROLE_TAG
+from lit_tidegsa.study.report.links import Links, ui_address
+from lit_tidegsa.study.report.notation import file_name
+from lit_tidegsa.study.report.terminal import print_findings, print_places
+from lit_tidegsa.study.results import Results, gather
+from lit_tidegsa.study.spec import Direction, Study, read_study
+from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Store, runs_folder, store_exists, without_passwords
 
 
 def publish(study: Study, metric: str | None = None, direction: Direction | None = None, as_json: bool = False) -> None:
+    """Print the findings, write the page, tables and figures, and log those to MLflow. Or print the JSON alone."""
     store = Store() if store_exists() else None
     results = gather(study, store, metric, direction) if store else None
     if store is None or results is None:
@@ -20,5 +30,63 @@ def publish(study: Study, metric: str | None = None, direction: Direction | None
         )
     if as_json:
         print(json.dumps(results.to_json(), indent=1))
-    else:
-        print_findings(stdout(), results)
+        return
+    console = stdout()
+    print_findings(console, results)
+
+    from lit_tidegsa.study.report.bundle import report_files
+
+    links = Links(results, ui) if (ui := ui_address(store.uri)) else None
+    files = report_files(results, _all_sizes(results, store), store, links)
+    folder = runs_folder() / "reports" / file_name(study.spec.name, study.size or "", results.metric)
+    with filelock.FileLock(runs_folder() / "locks" / "reports.lock"):
+        _write(folder, files)
+        _log(results, store, folder)
+    print_places(console, folder / "report.html", links)
+
+
+def _all_sizes(results: Results, store: Store) -> list[Results]:
+    """A size that was never started is not even planned, since that may take its tokenizer from the network."""
+    study = results.plan.study
+    if len(study.spec.sizes) < 2:
+        return [results]
+    started = {run.tags.get("size") for run in store.runs(results.experiment_id)}
+    found: list[Results | None] = []
+    for size in study.spec.sizes:
+        if size == study.size:
+            found.append(results)
+        elif size in started:
+            try:
+                found.append(gather(read_study(study.path, size), store, results.metric, results.direction))
+            except UserError as error:
+                log.warning(f"the page leaves out size {size}: {error}")
+    return [one for one in found if one]
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    """An earlier report's table or figure that this one lacks is removed, so that it cannot pass as current."""
+    try:
+        for name, content in files.items():
+            with replacing(folder / name) as file:
+                file.write(content)
+        for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
+            if path.is_file() and path.relative_to(folder).as_posix() not in files:
+                path.unlink()
+    except OSError as error:
+        raise UserError(f"cannot write the report to {folder}: {error}") from None
+
+
+def _log(results: Results, store: Store, folder: Path) -> None:
+    """One run for each size of a study, with a folder for each metric."""
+    size = results.plan.study.size
+    key = digest(["report", size])
+    tags = {ROLE_TAG: "report", STUDY_KEY_TAG: key} | ({"size": size} if size else {})
+    try:
+        known = store.runs(results.experiment_id, key)
+        name = f"report ({size})" if size else "report"
+        run_id = known[0].id if known else store.new_folder_run(results.experiment_id, name, tags)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+            shutil.copytree(folder, Path(staging) / file_name(results.metric))
+            store.log_folder(run_id, Path(staging))
+    except Exception as error:  # Each artifact store has its own errors, and a reader may have no right to write.
+        log.warning(f"the report is not in MLflow: {without_passwords(str(error))}")

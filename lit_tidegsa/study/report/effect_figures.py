@@ -1,0 +1,150 @@
+"""Figures of the differences between arms: overall, by token frequency and by size."""
+
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from lit_tidegsa.study.plan_view import brief
+from lit_tidegsa.study.report import canvas
+from lit_tidegsa.study.report.answer import matching
+from lit_tidegsa.study.report.canvas import GREY, INK, VERDICTS, Picture, key, label
+from lit_tidegsa.study.report.series import decile_gains, decile_split
+from lit_tidegsa.study.results import Comparison, Results
+from lit_tidegsa.train.scores import DECILES
+
+_SEED: dict[str, Any] = {"marker": "o", "markersize": 2.6, "markeredgewidth": 0, "color": INK, "alpha": 0.55}
+_SEED["linestyle"] = "none"
+_MARGIN = "#E1ECF4"
+
+
+def forest(results: Results) -> Picture | None:
+    comparisons = results.comparisons
+    if not any(one.differences for one in comparisons):
+        return None
+    names = [label(f"{one.arm} vs {one.against}", 34) for one in comparisons]
+    lines = max(2, 1 + max(name.count("\n") for name in names))
+    figure = canvas.new_figure(0.85 + len(comparisons) * (0.07 + 0.135 * lines))
+    axes = figure.add_subplot()
+    axes.axvline(0, color=INK, linewidth=0.7)
+    if results.margin:
+        axes.axvspan(-results.margin, results.margin, color=_MARGIN, linewidth=0, zorder=0)
+    for row, one in enumerate(comparisons):
+        colour, marker = VERDICTS[one.finding.verdict]
+        axes.plot(list(one.differences.values()), [row + 0.24] * len(one.differences), **_SEED)
+        if one.finding.ci:
+            axes.plot(one.finding.ci, [row, row], color=colour, linewidth=1.5, solid_capstyle="butt")
+        if one.finding.diff is not None:
+            axes.plot(one.finding.diff, row, marker=marker, markersize=4.5, color=colour)
+        beside: dict[str, Any] = {"xy": (1.02, row), "xycoords": axes.get_yaxis_transform(), "fontsize": 7}
+        axes.annotate(one.finding.verdict, color=colour, fontweight="bold", va="bottom", **beside)
+        axes.annotate(matching(one), color=GREY, va="top", xytext=(0, -1), textcoords="offset points", **beside)
+    axes.set_yticks(range(len(names)), names, fontsize=8)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    axes.locator_params(axis="x", nbins=6)
+    side = "left" if results.direction == "minimize" else "right"
+    axes.set_xlabel(label(f"difference in {results.metric} ({side} favours the first arm)", 64))
+    _legend(figure, [(key(marker="o", color=GREY, linestyle="-"), "mean and 95% CI")], {results.margin})
+    caption = (
+        "Each row is the first arm less the second, paired by seed. The interval is for that comparison alone, while "
+        "the verdict allows for all of them, so an interval may miss zero and still be inconclusive."
+    )
+    return canvas.finished(figure, "forest", "Differences, seed by seed", caption)
+
+
+def deciles(results: Results) -> Picture | None:
+    found = [(one, gains) for one in results.comparisons if (gains := decile_gains(results, one))]
+    if not found:
+        return None
+    figure, panels = canvas.panels(
+        [_title(one) for one, _ in found],
+        f"token-frequency decile (0 is the rarest, {DECILES - 1} the commonest)",
+        f"gain in {decile_split(results)} loss (nats a token)",
+    )
+    colour = canvas.COLOURS[0]
+    for axes, (_, gains) in zip(panels, found, strict=True):
+        axes.axhline(0, color=INK, linewidth=0.7)
+        spans = [(gain.decile, gain.mean - gain.reach, gain.mean + gain.reach) for gain in gains if gain.reach]
+        if spans:
+            axes.vlines(*zip(*spans, strict=True), color=colour, linewidth=3.5, alpha=0.3)
+        points = [(gain.decile, value) for gain in gains for value in gain.by_seed]
+        axes.plot(*zip(*points, strict=True), **_SEED | {"markersize": 2})
+        axes.plot([gain.decile for gain in gains], [gain.mean for gain in gains], "o-", color=colour, markersize=3)
+        axes.set_xticks(range(0, DECILES, 1 if len(found) <= 9 else 3))
+        axes.set_xlim(-0.6, DECILES - 0.4)
+    canvas.share_scale(panels)
+    mean, interval = key(marker="o", color=colour, linestyle="-"), Patch(color=colour, alpha=0.3, linewidth=0)
+    _legend(figure, [(mean, "mean"), (interval, "95% CI")], set())
+    caption = (
+        "The second arm's loss less the first's, so a point above zero favours the first. A decile is a tenth of the "
+        "token types seen in training, so the rare ones hold few tokens. The intervals are not adjusted for the number "
+        "of deciles: read them as a description, not as tests."
+    )
+    return canvas.finished(figure, "deciles", "Gain by token frequency", caption)
+
+
+def sizes(all_sizes: list[Results]) -> Picture | None:
+    ordered = sorted(all_sizes, key=_baseline_flops)
+    effects: dict[tuple[str, str], dict[int, Comparison]] = {}
+    for place, results in enumerate(ordered):
+        for one in results.comparisons:
+            if one.differences:
+                effects.setdefault((one.arm, one.against), {})[place] = one
+    if len({place for by_size in effects.values() for place in by_size}) < 2:
+        return None
+    figure, panels = canvas.panels(
+        [(arm, f"vs {against}") for arm, against in effects],
+        "size, and the training FLOPs of its baseline",
+        f"difference in {ordered[0].metric}",
+    )
+    ticks = [f"{label(one.plan.study.size or '', 12)}\n{brief(_baseline_flops(one))}" for one in ordered]
+    for axes, by_size in zip(panels, effects.values(), strict=True):
+        axes.axhline(0, color=INK, linewidth=0.7)
+        for place, results in enumerate(ordered):
+            if results.margin:
+                span = [place - 0.5, place + 0.5]
+                axes.fill_between(span, -results.margin, results.margin, color=_MARGIN, linewidth=0, zorder=0)
+        _effect_by_size(axes, by_size)
+        axes.set_xticks(range(len(ordered)), ticks, rotation=0 if len(ordered) <= 3 else 90)
+        axes.set_xlim(-0.5, len(ordered) - 0.5)
+    canvas.share_scale(panels)
+    seen = {one.finding.verdict for by_size in effects.values() for one in by_size.values()}
+    keys = [(key(marker=marker, color=colour), name) for name, (colour, marker) in VERDICTS.items() if name in seen]
+    _legend(figure, list(keys), {one.margin for one in ordered})
+    side = "below" if ordered[0].direction == "minimize" else "above"
+    caption = (
+        f"The first arm less the second, with its 95% interval: {side} zero favours the first. "
+        "Sizes are in order of compute and evenly spaced, so slopes are not to scale."
+    )
+    return canvas.finished(figure, "sizes", "Effects by size", caption)
+
+
+def _effect_by_size(axes: Axes, by_size: dict[int, Comparison]) -> None:
+    means = {place: one.finding.diff for place, one in by_size.items() if one.finding.diff is not None}
+    axes.plot(list(means), list(means.values()), color=GREY, linewidth=0.7)
+    for place, one in by_size.items():
+        colour, marker = VERDICTS[one.finding.verdict]
+        axes.plot([place + 0.1] * len(one.differences), list(one.differences.values()), **_SEED)
+        if one.finding.ci:
+            axes.plot([place, place], one.finding.ci, color=colour, linewidth=1.5, solid_capstyle="butt")
+        axes.plot(place, means[place], marker=marker, markersize=4.5, color=colour)
+
+
+def _legend(figure: Figure, entries: list[tuple[Artist, str]], margins: set[float | None]) -> None:
+    entries = [*entries, (key(**_SEED), "one seed")]
+    if given := [margin for margin in margins if margin]:
+        entries.append((Patch(color=_MARGIN), f"margin ±{given[0]:g}" if len(given) == 1 else "margin"))
+    canvas.legend(figure, entries)
+
+
+def _title(one: Comparison) -> tuple[str, str]:
+    return one.arm, f"vs {one.against}"
+
+
+def _baseline_flops(results: Results) -> float:
+    return results.plan.arms[results.plan.baseline].costs["train_flops"]

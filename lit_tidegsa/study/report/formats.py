@@ -1,0 +1,71 @@
+"""A table as Markdown, LaTeX and CSV. Each keeps users' text as text."""
+
+import csv
+import io
+import json
+import re
+from typing import Any
+
+from lit_tidegsa.study.report.tables import Table
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "#$%&_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "×": r"$\times$", "±": r"$\pm$", "`": r"\textasciigrave{}"}
+    # At the start of a row, the line break or rule before it would take these as its own argument.
+    | {"[": "{[}", "]": "{]}", "*": "{*}"}
+)
+
+
+def markdown(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    rule = [":--" if table.is_text(column) else "--:" for column in table.columns]
+    body = [
+        line([_markdown_text(cell) if table.is_text(column) else cell for column, cell in row.items()])
+        for row in table.rows
+    ]
+    return "\n".join([line(table.columns), line(rule), *body, "", _markdown_text(table.caption), ""])
+
+
+def latex(table: Table) -> str:
+    """A `tabular` for the booktabs package, with the caption as a comment."""
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    def cell(column: str, text: str) -> str:
+        text = text.translate(_LATEX)
+        if table.is_text(column):
+            return re.sub("-(?=-)", "-{}", text)  # Two would join into a dash.
+        return re.sub(r"(?<!e)-(?=\d)", "$-$", text)
+
+    alignment = "".join("l" if table.is_text(column) else "r" for column in table.columns)
+    head = line([column.translate(_LATEX) for column in table.columns])
+    body = [line([cell(*item) for item in row.items()]) for row in table.rows]
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([f"% {table.caption.translate(_LATEX)}", *lines, r"\end{tabular}", ""])
+
+
+def comma_separated(table: Table) -> str:
+    """At full precision."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(table.records[0])
+    writer.writerows(map(_csv_cell, record.values()) for record in table.records)
+    return text.getvalue()
+
+
+WRITERS = {"md": markdown, "tex": latex, "csv": comma_separated}
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~#@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", text)
+
+
+def _csv_cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str):
+        return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r\n]", value) else value
+    return json.dumps(value) if isinstance(value, list | tuple | dict) else value

@@ -1,0 +1,86 @@
+"""The numbers behind the figures that the results do not already hold."""
+
+import functools
+import math
+import statistics
+from dataclasses import dataclass
+
+from scipy import stats
+
+from lit_tidegsa.study.results import ArmResult, Comparison, Results
+from lit_tidegsa.study.stats import ALPHA
+from lit_tidegsa.train.scores import DECILES
+from lit_tidegsa.train.tracking import Store
+
+_FEWEST_POINTS = 4
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An arm's loss at the steps that all its completed seeds logged."""
+
+    tokens: list[float]
+    flops: list[float]
+    seconds: list[float]
+    """The mean over seeds; NaN where a run did not log it."""
+    losses: list[list[float]]
+    """At each step, one for each seed."""
+
+
+@dataclass(frozen=True)
+class Gain:
+    """How much lower an arm's loss is than the other's, on one decile."""
+
+    decile: int
+    by_seed: list[float]
+    reach: float | None
+    """Half of the 95% t interval. None if the comparison itself has no interval."""
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.by_seed)
+
+
+def loss_curves(results: Results, store: Store) -> tuple[str, dict[str, Curve]]:
+    """The metric drawn, and each arm's curve: of validation loss if every run has a few points, else training loss."""
+    history = functools.cache(store.history)
+    ids = [run.id for arm in results.arms.values() for run in arm.runs.values()]
+    metric = "val/loss" if all(len(history(one, "val/loss")) >= _FEWEST_POINTS for one in ids) else "train/loss"
+    curves = {}
+    for name, result in results.arms.items():
+        losses = [history(run.id, metric) for run in result.runs.values()]
+        clocks = [history(run.id, "train/seconds") for run in result.runs.values()]
+        if losses and (steps := sorted(set(losses[0]).intersection(*losses[1:]))):
+            tokens = [float(step * result.arm.config.tokens_per_step) for step in steps]
+            curves[name] = Curve(
+                tokens,
+                [count * result.arm.costs["flops_per_token"] for count in tokens],
+                [statistics.fmean(clock.get(step, math.nan) for clock in clocks) for step in steps],
+                [[one[step] for one in losses] for step in steps],
+            )
+    return metric, curves
+
+
+def decile_split(results: Results) -> str:
+    """A report on a validation metric keeps the test split out of sight."""
+    return "val" if results.metric.startswith("val/") else "test"
+
+
+def decile_gains(results: Results, comparison: Comparison) -> list[Gain]:
+    """For each decile that both arms logged, paired by seed. Other data have other deciles, so they give none."""
+    if {"data", "tokenizer"} & set(comparison.differs_in):
+        return []
+    gains = []
+    for decile in range(DECILES):
+        metric = f"{decile_split(results)}/loss_decile_{decile}"
+        ours, theirs = (_by_seed(results.arms[name], metric) for name in (comparison.arm, comparison.against))
+        if paired := [theirs[seed] - ours[seed] for seed in ours if seed in theirs]:
+            whole = comparison.finding.ci is not None and len(paired) == len(comparison.differences)
+            reach = float(stats.t.isf(ALPHA / 2, len(paired) - 1)) if whole else None
+            gains.append(Gain(decile, paired, reach and reach * statistics.stdev(paired) / math.sqrt(len(paired))))
+    return gains
+
+
+def _by_seed(arm: ArmResult, metric: str) -> dict[int, float]:
+    values = {seed: run.metrics.get(metric, math.nan) for seed, run in arm.runs.items()}
+    return {seed: value for seed, value in values.items() if math.isfinite(value)}
