@@ -1,0 +1,23 @@
+# Do decoupled erase and write gates help, or only their parameters, which are nearly half of the mixer's?
+name: gsa2-gates
+base: ../configs/gsa2/tiny.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: decoupled
+arms:
+  decoupled: {}
+  key-coupled: &key {set: {model.arch.gsa2.key_gates: coupled}}
+  value-coupled: &value {set: {model.arch.gsa2.value_gates: coupled}}
+  both-coupled: &both {set: {model.arch.gsa2.key_gates: coupled, model.arch.gsa2.value_gates: coupled}}
+  key-coupled-matched:
+    <<: *key
+    match: &params {arm: decoupled, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
+  value-coupled-matched: {<<: *value, match: *params}
+  both-coupled-matched: {<<: *both, match: *params}
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/gsa2/1.3b.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4, 1.6e-3]}}}

@@ -1,0 +1,22 @@
+# Is OJA2 then Delta-2 the best of the four pairings of rules?
+# With as many slots as a head has channels, the four have equal parameters. So the match changes nothing, and each arm
+# is both the pairing as it is and its matched control.
+name: gsa2-pairings
+base: ../configs/gsa2/tiny.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: oja2-delta2
+arms:
+  oja2-delta2: {}
+  delta2-delta2:
+    set: {model.arch.gsa2.key_rule: delta2}
+    match: &params {arm: oja2-delta2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
+  oja2-oja2: {set: {model.arch.gsa2.value_rule: oja2}, match: *params}
+  delta2-oja2: {set: {model.arch.gsa2.key_rule: delta2, model.arch.gsa2.value_rule: oja2}, match: *params}
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/gsa2/1.3b.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4, 1.6e-3]}}}

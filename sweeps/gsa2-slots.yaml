@@ -1,0 +1,28 @@
+# Do half or twice as many slots do better, as they are and with equal parameters?
+# The paper size has 64, 128 and 256 slots. The laptop size, whose heads are a quarter as wide, has 16, 32 and 64.
+name: gsa2-slots
+base: ../configs/gsa2/tiny.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: gsa2
+arms:
+  gsa2: {}
+  half: &half {set: {model.arch.gsa2.slots: 16}}
+  double: &double {set: {model.arch.gsa2.slots: 64}}
+  half-matched:
+    <<: *half
+    match: &params {arm: gsa2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
+  double-matched: {<<: *double, match: *params}
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/gsa2/1.3b.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4, 1.6e-3]}}}
+    arms:
+      gsa2: {}
+      half: &paper-half {set: {model.arch.gsa2.slots: 64}}
+      double: &paper-double {set: {model.arch.gsa2.slots: 256}}
+      half-matched: {<<: *paper-half, match: *params}
+      double-matched: {<<: *paper-double, match: *params}

@@ -1,0 +1,23 @@
+# Does the GSA2 hybrid beat a Transformer and the other hybrids with equal parameters? The MLP makes up the difference.
+name: hybrid-params
+base: ../configs/gsa2/tiny-hybrid.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: gsa2
+arms:
+  gsa2: {}
+  transformer:
+    set: {model.arch.mixers: [attention]}
+    match: &params {arm: gsa2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
+  gsa: {set: {model.arch.mixers: [gsa, swa]}, match: *params}
+  oja: {set: {model.arch.mixers: [oja2, swa], model.arch.gsa2.key_gates: coupled}, match: *params}
+  oja2: {set: {model.arch.mixers: [oja2, swa]}, match: *params}
+  gdn2: {set: {model.arch.mixers: [gdn2, swa]}, match: *params}
+  mamba3: {set: {model.arch.mixers: [mamba3, swa]}, match: *params}
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/gsa2/1.3b-hybrid.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4, 1.6e-3]}}}

@@ -1,0 +1,36 @@
+# Does the GSA2 hybrid beat a Transformer and the other hybrids with equal state, and equal parameters too?
+# Full attention's state is fixed by the sequence, so the Transformer gets a window. GSA has GSA2's state as it is,
+# and so does Mamba-3 at the paper size. The one-stage mixers need values twice as wide.
+# The window's cache is most of a hybrid's state. All the hybrids have the same one, so their memories are equal too.
+name: hybrid-state
+base: ../configs/gsa2/tiny-hybrid.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: gsa2
+arms:
+  gsa2: {}
+  windowed-transformer:
+    set: {model.arch.mixers: [swa]}
+    match:
+      - {arm: gsa2, equal: state_size, vary: model.arch.window}
+      - &params {arm: gsa2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
+  gsa:
+    set: {model.arch.mixers: [gsa, swa]}
+    match: &values
+      - {arm: gsa2, equal: state_size, vary: model.arch.gsa2.value_dim, multiple_of: 8}
+      - *params
+  oja: {set: {model.arch.mixers: [oja2, swa], model.arch.gsa2.key_gates: coupled}, match: *values}
+  oja2: {set: {model.arch.mixers: [oja2, swa]}, match: *values}
+  gdn2: {set: {model.arch.mixers: [gdn2, swa]}, match: *values}
+  mamba3:
+    set: {model.arch.mixers: [mamba3, swa]}
+    match:
+      - {arm: gsa2, equal: state_size, vary: model.arch.mamba3.state_dim, multiple_of: 8}
+      - *params
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/gsa2/1.3b-hybrid.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4, 1.6e-3]}}}

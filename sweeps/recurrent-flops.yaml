@@ -1,0 +1,23 @@
+# Does GSA2 beat a Transformer and the other recurrent mixers with equal FLOPs? The MLP makes up the difference.
+name: recurrent-flops
+base: ../configs/gsa2/tiny.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: gsa2
+arms:
+  gsa2: {}
+  transformer:
+    set: {model.arch.mixers: [attention]}
+    match: &flops {arm: gsa2, equal: flops_per_token, vary: model.arch.mlp_hidden, multiple_of: 8}
+  gsa: {set: {model.arch.mixers: [gsa]}, match: *flops}
+  oja: {set: {model.arch.mixers: [oja2], model.arch.gsa2.key_gates: coupled}, match: *flops}
+  oja2: {set: {model.arch.mixers: [oja2]}, match: *flops}
+  gdn2: {set: {model.arch.mixers: [gdn2]}, match: *flops}
+  mamba3: {set: {model.arch.mixers: [mamba3]}, match: *flops}
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/gsa2/1.3b.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4, 1.6e-3]}}}

@@ -1,0 +1,34 @@
+# Is TIDE's gain its mechanism, or capacity, compute or the scale of the residual stream?
+# Each arm is compared with TIDE: dense shows the whole gain, and a control shows the part that it leaves unexplained.
+name: tide-controls
+base: ../configs/tide/tiny.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: tide
+arms: &arms
+  tide: {}
+  dense: &dense {set: {model.arch.tide.banks: 0}}
+  access-only: {set: {model.arch.tide.banks: 1, model.arch.tide.tables: input}}
+  capacity-only: {set: {model.arch.tide.layers: [0]}}
+  one-big-table:
+    set: {model.arch.tide.banks: 1}
+    match: {arm: tide, equal: params, vary: model.arch.tide.bank_dim, multiple_of: 8}
+  normalised-input: {set: {model.arch.tide.banks: 0, model.arch.embedding_norm: true}}
+  bigger-mlp:
+    <<: *dense
+    match: {arm: tide, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
+  same-compute:
+    <<: *dense
+    match: {arm: tide, equal: train_flops, vary: trainer.max_steps}
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/tide/1b.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [5.0e-5, 1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4]}}}
+    arms:
+      <<: *arms
+      same-compute:   # TIDE adds 0.04% to the FLOPs here, so this rounds to dense and costs no runs
+        <<: *dense
+        match: {arm: tide, equal: train_flops, vary: model.arch.mlp_hidden, multiple_of: 64}

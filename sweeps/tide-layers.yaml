@@ -1,0 +1,28 @@
+# Which layers need TIDE's memory? Every arm but dense has the same tables.
+name: tide-layers
+base: ../configs/tide/tiny.yaml
+seeds: [0, 1, 2, 3, 4]
+margin: 0.01
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+baseline: all
+arms: &arms
+  all: {}
+  dense: {set: {model.arch.tide.banks: 0}}
+  first: {set: {model.arch.tide.layers: [0]}}
+  last: {set: {model.arch.tide.layers: [3]}}
+  early: {set: {model.arch.tide.layers: [0, 1]}}
+  late: {set: {model.arch.tide.layers: [2, 3]}}
+  alternate: {set: {model.arch.tide.layers: [0, 2]}}
+sizes:
+  laptop: {}
+  paper:
+    base: ../configs/tide/1b.yaml
+    margin: 0.005
+    tune: {space: {model.optim.lr: {choices: [5.0e-5, 1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4]}}}
+    arms:
+      <<: *arms
+      first: {set: {model.arch.tide.layers: [0]}}
+      last: {set: {model.arch.tide.layers: [15]}}
+      early: {set: {model.arch.tide.layers: [0, 1, 2, 3, 4, 5, 6, 7]}}
+      late: {set: {model.arch.tide.layers: [8, 9, 10, 11, 12, 13, 14, 15]}}
+      alternate: {set: {model.arch.tide.layers: [0, 2, 4, 6, 8, 10, 12, 14]}}

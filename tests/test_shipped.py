@@ -1,0 +1,178 @@
+"""The files under configs/ and sweeps/: they plan without a network, follow their papers, and train."""
+
+import functools
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lit_tidegsa
+from lit_tidegsa.data.tokenizer import vocabulary_size
+from lit_tidegsa.nn.decoder import costs_of
+from lit_tidegsa.study import estimates
+from lit_tidegsa.study.plan import Arm, Plan, make_plan
+from lit_tidegsa.study.plan_view import PlanView
+from lit_tidegsa.study.spec import read_study
+from lit_tidegsa.train.config import OptimConfig, RunConfig
+from lit_tidegsa.train.optimiser import adamw, learning_rate
+from lit_tidegsa.train.settings import parse_request
+
+ROOT = Path(__file__).parent.parent
+
+
+def names_under(folder: str) -> list[str]:
+    return sorted(path.relative_to(ROOT / folder).as_posix()[:-5] for path in (ROOT / folder).rglob("*.yaml"))
+
+
+CONFIGS, STUDIES = names_under("configs"), names_under("sweeps")
+TUNED_STUDIES = [name for name in STUDIES if name != "quickstart"]
+SIZES = [(name, size) for name in STUDIES for size in read_study(ROOT / f"sweeps/{name}.yaml").spec.sizes or [None]]
+LAPTOP_TOKENS = 1_000_000
+"""Well under the training split of builtin:python, which differs between Python versions."""
+
+remembered_costs = functools.cache(costs_of)
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    def refuse(*arguments, **options):
+        # Not an Exception, so that no fallback in a library can swallow it.
+        pytest.fail("tried to use the network")
+
+    monkeypatch.setattr(socket.socket, "__init__", refuse)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+
+
+@pytest.fixture(autouse=True)
+def each_architecture_is_counted_once(monkeypatch):
+    monkeypatch.setattr("lit_tidegsa.study.plan.costs_of", remembered_costs)
+
+
+def shipped(name: str, *flags: str) -> Arm:
+    config = parse_request(["--config", str(ROOT / f"configs/{name}.yaml"), *flags]).settings.config()
+    config = config.resolved(config.model.arch.vocab_size or vocabulary_size(config.data.tokenizer))
+    return Arm(name, config, remembered_costs(config.model.arch, config.data.seq_len, config.tokens), ())
+
+
+@functools.cache
+def planned(name: str, size: str | None) -> Plan:
+    return make_plan(read_study(ROOT / f"sweeps/{name}.yaml", size))
+
+
+def check_run(config: RunConfig) -> None:
+    assert config.tokens <= (LAPTOP_TOKENS if config.data.source == "builtin:python" else config.data.max_tokens)
+    if "swa" in config.model.arch.mixers:
+        assert config.model.arch.window < config.data.seq_len
+
+
+def warmup_steps(config: RunConfig) -> int:
+    optim, steps = config.model.optim, config.trainer.max_steps
+    return round(optim.lr / learning_rate(optim, 1, steps))
+
+
+def test_sockets_are_refused():
+    with pytest.raises(pytest.fail.Exception, match="network"):
+        socket.socket()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_resolves_and_repeats_no_data(name):
+    check_run(shipped(name).config)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "layers", "matrix_params"),
+    [("750m", 2048, 8, 0.749e9), ("1b", 2048, 16, 1.236e9), ("3b", 3072, 28, 3.213e9)],
+)
+def test_tide_follows_its_paper(name, width, layers, matrix_params):
+    tide, dense = shipped(f"tide/{name}"), shipped(f"tide/{name}", "--model.arch.tide.banks=0")
+    assert dense.costs["matrix_params"] == pytest.approx(matrix_params, rel=1e-3)
+    assert dense.costs["params"] - dense.costs["matrix_params"] == 128_256 * width
+    assert tide.costs["params"] - dense.costs["params"] == 8 * 128_256 * width + 8 * width + layers * 9 * width
+
+    config, optim = tide.config, tide.config.model.optim
+    assert 0 <= config.tokens - 200e9 < config.tokens_per_step
+    assert (config.data.seq_len, warmup_steps(config)) == (2048, 10_000)
+    assert (optim.lr, optim.betas, optim.weight_decay, optim.z_loss) == (1e-4, (0.9, 0.95), 0.1, 1e-6)
+    assert learning_rate(optim, config.trainer.max_steps, config.trainer.max_steps) == pytest.approx(1e-5)
+
+
+@pytest.mark.parametrize(("name", "mixers"), [("1.3b", ("gsa2",)), ("1.3b-hybrid", ("gsa2", "swa"))])
+def test_gsa2_follows_its_paper(name, mixers):
+    arm = shipped(f"gsa2/{name}")
+    config, arch, optim = arm.config, arm.config.model.arch, arm.config.model.optim
+    assert round(arm.costs["params"] / 1e9, 2) == 1.30
+    assert (arch.mixers, arch.window, arch.gsa2.slots, arch.gsa2.key_decay_init) == (mixers, 2048, 128, "fast")
+    assert 0 <= config.tokens - 100e9 < config.tokens_per_step
+    assert warmup_steps(config) * config.tokens_per_step == pytest.approx(1e9, rel=1e-3)
+    assert (config.data.seq_len, config.data.batch_size, config.trainer.precision) == (4096, 128, "bf16-mixed")
+    assert (optim.lr, optim.betas, optim.weight_decay, optim.min_lr_ratio) == (4e-4, (0.9, 0.95), 0.1, 0.1)
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "tide/3b"])
+def test_a_config_fits_one_80_gb_card(name):
+    assert estimates.memory(shipped(name, "--trainer.devices=1")).total < 80e9
+
+
+def test_24_banks_at_1b_are_warned_about():
+    view = PlanView(planned("tide-banks", "paper"), device_gb=80)
+    assert view.memory["tide-24"].total > 100e9
+    warned = {warning.split()[0] for warning in view.warnings}
+    assert "tide-24" in warned
+    assert "dense" not in warned
+
+
+def test_a_study_is_named_after_its_file():
+    assert [read_study(ROOT / f"sweeps/{name}.yaml").spec.name for name in STUDIES] == STUDIES
+
+
+@pytest.mark.parametrize("name", TUNED_STUDIES)
+def test_a_study_opens_with_a_tuned_laptop_size_and_keeps_its_arms_at_every_size(name):
+    first, *others = (planned(name, size) for study, size in SIZES if study == name)
+    assert first.study.size == "laptop"
+    assert len(first.study.spec.seeds) == 5
+    assert {arm.config.data.source for arm in first.arms.values()} == {"builtin:python"}
+    assert others
+    for plan in (first, *others):
+        assert plan.arms.keys() == first.arms.keys()
+        rates = plan.study.spec.tune.space["model.optim.lr"].extremes
+        assert min(rates) < plan.arms[plan.baseline].config.model.optim.lr < max(rates)
+
+
+@pytest.mark.parametrize(("name", "size"), SIZES)
+def test_a_study_plans_with_every_match_within_one_percent(name, size):
+    plan = planned(name, size)
+    for arm in plan.arms.values():
+        check_run(arm.config)
+        for match in (solved.match for solved in arm.matches):
+            assert arm.costs[match.equal] == pytest.approx(plan.arms[match.arm].costs[match.equal], rel=0.01)
+        # A match that starves the MLP makes a control that loses for that reason alone.
+        assert arm.config.model.arch.mlp_hidden >= arm.config.model.arch.d_model, arm.name
+
+    repeats = plan.arms.keys() - {arm.name for arm in plan.distinct_arms}
+    assert repeats == ({"same-compute"} if (name, size) == ("tide-controls", "paper") else set())
+
+
+def test_every_laptop_architecture_takes_a_training_step():
+    arms = [shipped(name) for name in CONFIGS] + [arm for name in STUDIES for arm in planned(name, None).arms.values()]
+    laptop = {arm.config.model.arch: arm.name for arm in arms if arm.config.data.source == "builtin:python"}
+    assert {"attention", "swa", "gsa2", "gsa", "gdn2", "oja2", "mamba3"} <= {m for arch in laptop for m in arch.mixers}
+
+    for arch, name in laptop.items():
+        model = lit_tidegsa.build(arch.to_dict(), seed=0)
+        optimiser = adamw(model, OptimConfig(lr=1e-3), fused=False)
+        # Longer than one chunk, so that a state is carried.
+        ids = torch.randint(arch.vocab_size, (2, 21), generator=torch.Generator().manual_seed(0))
+        inputs, targets = ids[:, :-1], ids[:, 1:].flatten()
+
+        before = F.cross_entropy(model(inputs).flatten(0, 1), targets)
+        assert before.isfinite(), name
+        before.backward()
+        for key, parameter in model.named_parameters():
+            assert parameter.grad is not None, (name, key)
+            assert parameter.grad.isfinite().all() and parameter.grad.any(), (name, key)
+        optimiser.step()
+        with torch.no_grad():
+            assert F.cross_entropy(model(inputs).flatten(0, 1), targets) < before, name
