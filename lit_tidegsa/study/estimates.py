@@ -4,6 +4,7 @@ import math
 import os
 import time
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -90,7 +91,8 @@ def _saved_bytes(layer: nn.Module, h: torch.Tensor, banks: torch.Tensor) -> int:
         saved[id(storage)] = storage
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    # The recurrences turn autocast off for their device, which raises on the meta device and would end the trace there.
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), mock.patch("torch.autocast"):
         try:
             layer(h, banks, None)
         except (NotImplementedError, RuntimeError):  # A user's mixer may need real values. What it saved still counts.
