@@ -26,8 +26,16 @@ def build(arch: Mapping[str, Any], seed: int = 0, backend: str = "auto") -> Deco
     return initialise(Decoder(ArchConfig.from_dict(arch), backend), seed)
 
 
-def load(model: str | PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Decoder:
-    """A trained model in eval mode, from a checkpoint or a flash-linear-attention GSA2 folder; fp32 by default."""
+def load(
+    model: str | PathLike[str],
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
+    trust_code: bool = False,
+) -> Decoder:
+    """A trained model in eval mode, from a checkpoint or a flash-linear-attention GSA2 folder; fp32 by default.
+
+    A checkpoint whose mixers are import paths needs `trust_code`, because an import runs code.
+    """
     from lit_tidegsa.evaluate.loading import load_model
 
-    return load_model(model).to(device=device, dtype=dtype).eval()
+    return load_model(model, trust_code).to(device=device, dtype=dtype).eval()

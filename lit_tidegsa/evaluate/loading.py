@@ -8,7 +8,7 @@ from lit_tidegsa.evaluate.fla import read_fla
 from lit_tidegsa.nn.decoder import Decoder
 
 
-def load_model(model: str | PathLike[str]) -> Decoder:
+def load_model(model: str | PathLike[str], trust_code: bool) -> Decoder:
     """The fp32 model in a checkpoint or a flash-linear-attention folder."""
     path = Path(model)
     if path.is_dir():
@@ -18,6 +18,9 @@ def load_model(model: str | PathLike[str]) -> Decoder:
 
         saved = read_checkpoint(path)
         arch, weights = saved.config.model.arch, saved.weights
+    if arch.imported_mixers and not trust_code:
+        names = ", ".join(arch.imported_mixers)
+        raise UserError(f"{path}: its model would import {names}. If you trust that code, pass trust_code=True")
     decoder = Decoder(arch)
     try:
         decoder.load_state_dict(weights)

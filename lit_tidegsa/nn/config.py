@@ -161,6 +161,11 @@ class ArchConfig(Section):
         if self.tide.tables == "input" and self.bank_size != self.d_model:
             raise SettingError("tide.bank_dim", "a bank that reads the input embedding is d_model wide; remove the key")
 
+    @property
+    def imported_mixers(self) -> list[str]:
+        """The mixers that are named by import path."""
+        return [name for name in self.mixers if name not in MIXERS]
+
     # What each null stands for.
 
     @property

@@ -4,7 +4,6 @@ A run is found by a key made from its seed, data and settings, so an edited stud
 """
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -175,9 +174,7 @@ def edges(tune: TuneSpec, trials: list[Trial], best: Trial) -> list[str]:
         value, ends = best.tuned[key], dimension.extremes
         if len(ends) < 2 or not all(type(end) in (int, float) for end in ends):
             continue
-        scale = math.log if dimension.log else float
-        place = (scale(value) - scale(min(ends))) / (scale(max(ends)) - scale(min(ends)))
-        tried = [trial.tuned[key] for trial in trials]
+        place, tried = dimension.place(value), [trial.tuned[key] for trial in trials]
         near = 0.0 if dimension.choices else 0.1
         if place <= near or place >= 1 - near:
             found.append(f"{key} = {value:.3g} is at the {'lower' if place < 0.5 else 'upper'} edge of the space")

@@ -1,6 +1,9 @@
 """A study's plan: every arm's resolved config and costs, with its matches solved. It reads no data."""
 
+import ast
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +13,7 @@ from lit_tidegsa.data.tokenizer import vocabulary_size
 from lit_tidegsa.errors import SettingError, UserError, nearest
 from lit_tidegsa.files import digest
 from lit_tidegsa.nn.decoder import costs_of, keys_read
+from lit_tidegsa.nn.mixers.lookup import mixer_class
 from lit_tidegsa.schema import alternatives
 from lit_tidegsa.study import matching
 from lit_tidegsa.study.arms import Draft, expand
@@ -121,15 +125,22 @@ def settings_key(config: RunConfig) -> str:
     """
     read, defaults = {_ARCH + key for key in keys_read(config.model.arch)}, _defaults()
     aside = PLACEMENT_KEYS | {"seed_everything", *(f"data.{key}" for key in CORPUS_KEYS)}
-    return digest(
-        {
-            key: value
-            for key, value in config.flat().items()
-            if key not in aside
-            and (key in read or not key.startswith(_ARCH))
-            and repr(value) != repr(defaults.get(key))  # 1 step and a share of 1.0 are not the same.
-        }
-    )
+    settings = {
+        key: value
+        for key, value in config.flat().items()
+        if key not in aside
+        and (key in read or not key.startswith(_ARCH))
+        and repr(value) != repr(defaults.get(key))  # 1 step and a share of 1.0 are not the same.
+    }
+    return digest([settings, [_code(name) for name in config.model.arch.imported_mixers]])
+
+
+def _code(mixer: str) -> str:
+    """The module that defines a user's mixer, less its comments and layout."""
+    try:
+        return ast.unparse(ast.parse(inspect.getsource(sys.modules[mixer_class(mixer).__module__])))
+    except (OSError, TypeError):  # It was shipped without its source.
+        return ""
 
 
 @functools.cache

@@ -25,6 +25,7 @@ from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.tracking import Ending, Run, param_text, runs_folder
 
 FORMAT = 1
+_ATTEMPTS = 60
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -42,18 +43,28 @@ def propose(tune: TuneSpec, direction: Direction, number: int, earlier: list[tup
         return {key: _at(key, one, place) for (key, one), place in zip(tune.space.items(), places, strict=True)}
     # One seed for all trials would propose the same point again whenever the results leave TPE's model unchanged.
     seed = int(digest([tune.seed, number]), 16) % 2**32
-    study = _replay(tune, direction, earlier, sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
-    tried = [_encoded(tune, trial.tuned) for trial, _ in earlier]
-    for attempt in range(100):
-        if attempt == 10:  # TPE insists on choices that were tried.
+    # From a few results, the best of TPE's usual 24 candidates is mostly just the one farthest from the worst result.
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, n_ei_candidates=min(24, tune.trials))
+    study = _replay(tune, direction, earlier, sampler=sampler)
+    for attempt in range(_ATTEMPTS):
+        if attempt == _ATTEMPTS // 2:  # TPE insists on what was tried.
             study.sampler = optuna.samplers.RandomSampler(seed)
-        params = study.ask(_distributions(tune)).params
-        if params not in tried:
+        asked = study.ask(_distributions(tune))
+        study.tell(asked, state=TrialState.FAIL)  # So that it does not count in the next attempt.
+        tuned = _decoded(tune, asked.params)
+        if not any(_is_near(tune, tuned, trial.tuned) for trial, _ in earlier):
             break
-    return {
-        key: next(choice for choice in one.choices if param_text(choice) == params[key]) if one.choices else params[key]
-        for key, one in tune.space.items()
-    }
+    return tuned
+
+
+def _is_near(tune: TuneSpec, one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """With few trials, TPE often proposes nearly the same point twice, which would waste much of the budget."""
+    return all(
+        one[key] == other[key]
+        if dimension.choices
+        else abs(dimension.place(one[key]) - dimension.place(other[key])) < 0.5 / tune.trials
+        for key, dimension in tune.space.items()
+    )
 
 
 def pruning_step(
@@ -165,6 +176,13 @@ def _distributions(tune: TuneSpec) -> dict[str, BaseDistribution]:
 def _encoded(tune: TuneSpec, tuned: Mapping[str, Any]) -> dict[str, Any]:
     """Optuna takes no list as a choice, so choices are text."""
     return {key: param_text(tuned[key]) if one.choices else tuned[key] for key, one in tune.space.items()}
+
+
+def _decoded(tune: TuneSpec, params: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: next(choice for choice in one.choices if param_text(choice) == params[key]) if one.choices else params[key]
+        for key, one in tune.space.items()
+    }
 
 
 def _at(key: str, dimension: Dimension, place: float) -> Any:

@@ -70,6 +70,11 @@ class Dimension(Section):
     def extremes(self) -> tuple[Any, ...]:
         return self.choices or (self.low, self.high)
 
+    def place(self, value: float) -> float:
+        """How far through a dimension of numbers a value lies, from 0 to 1."""
+        low, at, high = (math.log(x) if self.log else x for x in (min(self.extremes), value, max(self.extremes)))
+        return (at - low) / (high - low)
+
 
 @dataclass(frozen=True)
 class TuneSpec(Section):

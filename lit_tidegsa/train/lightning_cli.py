@@ -68,7 +68,7 @@ class Cli(LightningCLI):
 
     def objects(self) -> dict[str, Any]:
         """The settings that name classes, with the flags applied, by dotted key."""
-        parsed = json.loads(self.parser.dump(self.config, format="json", skip_none=False))["trainer"]
+        parsed = json.loads(self.parser.dump(self.config, format="json", skip_unset=False))["trainer"]
         return {f"trainer.{key}": parsed[key] for key in OBJECT_KEYS}
 
     def make_trainer(self, settings: TrainerConfig, record: Logger, callbacks: list[Callback]) -> Trainer:
@@ -85,6 +85,9 @@ class Cli(LightningCLI):
                 plugins=[AtomicCheckpointIO(), *_as_list(given.plugins)],
                 default_root_dir=settings.default_root_dir or record.save_dir,
                 val_check_interval=settings.validation_steps,
+                # One batch and a share of 1.0 must stay apart, and the parser makes both a float.
+                limit_val_batches=settings.limit_val_batches,
+                limit_test_batches=settings.limit_test_batches,
                 check_val_every_n_epoch=None,
                 use_distributed_sampler=False,
                 enable_checkpointing=any(type(one).__name__.endswith("Checkpoint") for one in callbacks),

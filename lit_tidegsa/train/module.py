@@ -41,6 +41,7 @@ class LanguageModel(lightning.LightningModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         """The gradient is that of the loss summed over the global batch, divided by its number of targets."""
+        self.zero_grad()
         targets = self.summed((batch.targets != IGNORE).sum()).clamp(min=1)
         self.loss_share = torch.zeros((), device=self.device, dtype=torch.float64)
         *earlier, last = self._micro_batches(batch)
@@ -50,6 +51,9 @@ class LanguageModel(lightning.LightningModule):
             with torch.autocast(self.device.type, enabled=False):
                 self.trainer.strategy.backward(objective, None)
         return self._objective(last, targets)
+
+    def optimizer_zero_grad(self, *_: Any) -> None:
+        """Lightning calls this after `training_step`, where it would discard the earlier micro-batches."""
 
     def _objective(self, batch: Batch, targets: Tensor) -> Tensor:
         logits, nats = self._forward(batch)

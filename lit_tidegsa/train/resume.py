@@ -5,7 +5,6 @@ from typing import Any
 from lit_tidegsa.data.config import CORPUS_KEYS
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.nn.config import MIXERS
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import OBJECT_KEYS, PLACEMENT_KEYS, RunConfig
 from lit_tidegsa.train.settings import Settings
@@ -24,7 +23,7 @@ _FIXED_BY_TRAINING = (
 
 def on_top_of(saved: Saved, given: Settings) -> Settings:
     """The checkpoint's settings under those given. It never chooses the devices, nor any code to import."""
-    foreign = [name for name in saved.config.model.arch.mixers if name not in MIXERS]
+    foreign = saved.config.model.arch.imported_mixers
     if foreign and "model.arch.mixers" not in given.values:
         raise UserError(
             f"{saved.path}: its model would import {', '.join(foreign)}. "

@@ -1,0 +1,90 @@
+import inspect
+
+import pytest
+import yaml
+
+from lit_tidegsa.train.config import RunConfig, TrainerConfig
+from lit_tidegsa.train.settings import parse_request
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("model: {arch: {tide: {bank: 8}}}", ["model.arch.tide.bank", "Did you mean banks?"]),
+        ("model: {lr: 0.1}", ["model.lr", "model.optim.lr"]),
+        ("model: {arch: {d_model: null}}", ["model.arch.d_model", "whole number", "null"]),
+        ("model: {arch: {d_model: 2.5}}", ["model.arch.d_model", "2.5"]),
+        ("model: {arch: {d_model: true}}", ["model.arch.d_model"]),
+        ("model: {arch: {n_heads: 3}}", ["model.arch.n_heads", "divide"]),
+        ("model: {arch: {mixers: [gsa3]}}", ["model.arch.mixers", "gsa3"]),
+        ("model: {arch: {mixers: [absent_module.Mixer]}}", ["model.arch.mixers", "absent_module"]),
+        ("model: {arch: {vocab_size: 100}}", ["model.arch.vocab_size", "257"]),
+        ("model: {optim: {lr: -1}}", ["model.optim.lr", "at least 0"]),
+        ("model: {optim: {warmup: 100}}", ["model.optim.warmup", "at most 1"]),
+        ("model: {backend: triton}", ["model.backend"]),
+        ("model: {arch: {n_layers: 1}}\nmodel: {optim: {lr: 1}}", ["line 2", "duplicate key model"]),
+        ("model: {arch: {n_layers: 1}}\nmodel.arch.n_layers: 2", ["model.arch.n_layers", "twice"]),
+        ("data: {source: absent.txt}", ["data.source", "absent.txt"]),
+        ("data: {seq_len: 1000000}", ["data.seq_len", "too long"]),
+        ("trainer: {max_step: 3}", ["trainer.max_step", "max_steps"]),
+        ("trainer: {max_epochs: 3}", ["trainer.max_epochs", "trainer.max_steps"]),
+        ("trainer: {accumulate_grad_batches: 4}", ["data.micro_batch_size"]),
+        ("trainer: {precision: half}", ["trainer.precision"]),
+        ("trainer: {strategy: ddp_spawn}", ["trainer.strategy"]),
+        ("trainer: {devices: 0}", ["trainer.devices"]),
+        ("seed_everything: true", ["seed_everything"]),
+        ("- a list", ["block of keys"]),
+    ],
+)
+def test_a_mistake_in_a_config_exits_2_and_is_named(project, text, words):
+    message = project.refused("fit", "--config", "tiny.yaml", "--config", project.write("mine.yaml", text))
+    assert all(word in message for word in ["mine.yaml", *words]), message
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--model.arch.tide.bank=8"], "Did you mean banks?"),
+        (["--trainer.max_steps"], "needs a value"),
+        (["tiny.yaml"], "--config FILE"),
+        (["--config", "absent.yaml"], "absent.yaml"),
+        (["--trainer.callbacks+=Absent"], "Absent"),
+        (["--trainer.accelerator=cuda"], "trainer"),
+    ],
+)
+def test_a_mistake_in_a_flag_exits_2_and_is_named(project, flags, words):
+    assert words in project.refused("fit", "--config", "tiny.yaml", *flags)
+
+
+def test_a_mistake_in_the_data_exits_2_and_names_the_line(project):
+    project.write("corpus.jsonl", '{"text": "one"}\n{"text": "cut')
+    assert "corpus.jsonl, line 2" in project.refused("fit", "--config", "tiny.yaml")
+
+
+def test_later_layers_win_key_by_key(project):
+    project.write("more.yaml", "model.arch: {n_layers: 3, tide: {banks: 1, null_bank: off}}\nmodel.optim.lr: 1e-3")
+    flags = ["--model.arch.n_layers=9", "-c", "tiny.yaml", "--config=more.yaml", "--model.arch.tide", "{banks: 2}"]
+    config = parse_request([*flags, "--data.source", "[007].txt", "--data.max_tokens=1e6"]).settings.config()
+    arch = config.model.arch
+    assert (arch.d_model, arch.n_layers, arch.tide.banks, arch.tide.null_bank) == (16, 3, 2, False)
+    assert (config.model.optim.lr, config.data.source, config.data.max_tokens) == (0.001, "[007].txt", 1_000_000)
+
+
+def test_a_printed_config_is_a_config(project):
+    printed = project("fit", "--config", "tiny.yaml", "--print_config").out
+    assert yaml.safe_load(printed)["model"]["arch"]["head_dim"] == 8
+    assert project("fit", "--config", project.write("printed.yaml", printed), "--print_config").out == printed
+
+
+def test_every_trainer_key_of_lightning_is_taken_or_explained():
+    from lightning import Trainer
+
+    assert set(inspect.signature(Trainer).parameters) == set(TrainerConfig.types()) | set(TrainerConfig.fixed)
+
+
+def test_help_describes_the_keys(project, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        project("fit", "--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "0 turns TIDE off" in text
+    assert [key for key in RunConfig.types() if f"--{key}" not in text] == []
