@@ -1,6 +1,7 @@
 """A run's whole config. It mirrors Lightning's Trainer keys so that they can be checked without importing Lightning."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
@@ -160,7 +161,7 @@ class TrainerConfig(Section):
     def validation_steps(self) -> int:
         """Optimiser steps between validations. A fraction is a share of the run."""
         interval = self.val_check_interval or 1.0
-        return interval if isinstance(interval, int) else max(1, round(interval * self.max_steps))
+        return interval if isinstance(interval, int) else max(1, math.ceil(interval * self.max_steps - 1e-9))
 
     def resolved(self) -> Self:
         """With one spelling for each precision, and `fast_dev_run` written out as the settings it stands for."""

@@ -135,7 +135,7 @@ def test_planning_reads_no_data_and_writes_nothing(project):
         ({"a": {"grid": {"model.arch.gsa2.slots": [8, 16]}}}, {}, ["arm a-8", "slots has no effect"]),
         ({"a": {"grid": {BANKS: [2, -1]}}}, {}, ["arm a--1", "at least 0"]),
         ({"a": {"grid": {BANKS: [2]}}, "a-2": {}}, {}, ["two arms are called a-2"]),
-        ({"a": {"grid": dict.fromkeys([BANKS, MLP, "data.seq_len"], [*range(1, 99)])}}, {}, ["at most 10,000"]),
+        ({"a": {"grid": {key: [*range(1, 99)] for key in (BANKS, MLP, "data.seq_len")}}}, {}, ["at most 10,000"]),
         ({"a": {"match": match("params", MLP, "tid")}, "tide": TIDE}, {}, ["Did you mean tide?"]),
         ({"a": {"match": match("flops", MLP)}, "tide": TIDE}, {}, ["arms.a.match.equal", "flops_per_token"]),
         ({"a": {"match": match("params", "model.optim.lr")}, "tide": TIDE}, {}, ["not a whole-number"]),
