@@ -17,7 +17,7 @@ data:
   tokenizer: TinyLlama/TinyLlama_v1.1
   seq_len: 2048
   batch_size: 128
-  micro_batch_size: 4
+  micro_batch_size: 2
 trainer:
   max_steps: 9600
   precision: bf16-mixed

@@ -10,8 +10,11 @@ baseline: gsa2-silu-both
 arms:
   gsa2:
     grid:
-      model.arch.gsa2.activation: [silu, softmax, identity]
+      model.arch.gsa2.activation: [silu, softmax]
       model.arch.gsa2.scaling: [both, key, value, none]
+  gsa2-identity:
+    set: {model.arch.gsa2.activation: identity}
+    grid: {model.arch.gsa2.scaling: [both, none]}
 sizes:
   laptop: {}
   paper:

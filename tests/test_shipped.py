@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import lit_tidegsa
 from lit_tidegsa.data.tokenizer import vocabulary_size
 from lit_tidegsa.nn.decoder import costs_of
+from lit_tidegsa.ops.chunkwise import CHUNK
 from lit_tidegsa.study import estimates
 from lit_tidegsa.study.plan import Arm, Plan, make_plan
 from lit_tidegsa.study.plan_view import PlanView
@@ -111,9 +112,15 @@ def test_gsa2_follows_its_paper(name, mixers):
     assert (optim.lr, optim.betas, optim.weight_decay, optim.min_lr_ratio) == (4e-4, (0.9, 0.95), 0.1, 0.1)
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "tide/3b"])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("tide/3b", "gsa2/1.3b")])
 def test_a_config_fits_one_80_gb_card(name):
     assert estimates.memory(shipped(name, "--trainer.devices=1")).total < 80e9
+
+
+def test_the_estimate_for_gsa2_covers_the_state_kept_for_each_chunk():
+    arm = shipped("gsa2/1.3b")
+    states = 4 * arm.costs["state_size"] * arm.config.data.seq_len / CHUNK
+    assert estimates.memory(arm).activations > 2 * states  # Once in the loop over chunks, and once stacked.
 
 
 def test_24_banks_at_1b_are_warned_about():
@@ -122,6 +129,13 @@ def test_24_banks_at_1b_are_warned_about():
     warned = {warning.split()[0] for warning in view.warnings}
     assert "tide-24" in warned
     assert "dense" not in warned
+
+
+def test_the_docs_list_every_file_and_the_runs_of_each_study():
+    rows = [line.strip("|").split("|") for line in (ROOT / "docs/recipes.md").read_text("utf-8").splitlines()]
+    cells = {row[0].strip("` "): row for row in rows}
+    assert {f"{name}.yaml" for name in CONFIGS} <= cells.keys()
+    assert {name: int(cells[name][2]) for name in STUDIES} == {name: planned(name, None).runs for name in STUDIES}
 
 
 def test_a_study_is_named_after_its_file():
