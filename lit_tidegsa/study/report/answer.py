@@ -71,10 +71,9 @@ def _in_full(results: Results, one: Comparison) -> str:
     if finding.diff is None:
         return f"{_outcome(results, one)}: {finding.reason}."
     interval = f", 95% CI {digits.interval(finding.ci)}" if finding.ci else ""
-    if finding.verdict == "inconclusive":
-        numbers = f"{results.metric} differs by {digits.signed(finding.diff)} so far{interval}"
-        return f"{_outcome(results, one)} ({numbers}): {finding.reason}."
     numbers = f"{results.metric} {digits.signed(finding.diff)}{interval}"
+    if finding.verdict == "inconclusive":
+        return f"{_outcome(results, one)} ({numbers}): {finding.reason}."
     if finding.verdict == "equivalent":
         return f"{_outcome(results, one)} ({numbers}; {matching(one)})."
     excess = _excess(one, _winner(one))
@@ -100,7 +99,7 @@ def _outcome(results: Results, one: Comparison) -> str:
 
 
 def _controls(results: Results, comparisons: list[Comparison]) -> list[str]:
-    """A sentence for each matched comparison. Where some must be left out, those that a control lost go first."""
+    """A sentence for each matched comparison. Of many, those that read `worse` are the first left out."""
     ordered = sorted(comparisons, key=lambda one: one.finding.verdict == "worse")
     sentences = []
     for one in ordered[:_MOST_CONTROLS]:

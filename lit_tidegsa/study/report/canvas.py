@@ -13,6 +13,7 @@ import matplotlib.style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from lit_tidegsa.console import log
@@ -50,6 +51,7 @@ _STYLE: dict[Any, Any] = {
     "grid.color": "#E8E8E8",
     "grid.linewidth": 0.5,
     "lines.linewidth": 1.2,
+    "text.hinting": "none",  # So that the layout measures text as PDF and SVG will set it.
     "text.parse_math": False,  # A name may hold dollar signs.
     "pdf.fonttype": 42,  # Conferences refuse Type 3 fonts.
     "svg.fonttype": "none",
@@ -81,8 +83,9 @@ def house_style() -> Iterator[None]:
 
 def finished(figure: Figure, name: str, title: str, caption: str) -> Picture:
     svg, pdf = io.BytesIO(), io.BytesIO()
+    ConstrainedLayoutEngine().execute(figure)
+    figure.set_layout_engine(None)  # Otherwise each file costs another layout and a trial drawing.
     figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    figure.set_layout_engine("none")  # The layout takes most of the time, and is already done.
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Picture(name, printable(title), printable(caption), svg.getvalue(), pdf.getvalue())
 
@@ -95,7 +98,9 @@ def panels(titles: Sequence[Sequence[str]], x_label: str, y_label: str) -> tuple
     """A titled panel for each entry, on one vertical scale, with room above them for a legend."""
     columns = 2 if len(titles) == 4 else min(len(titles), 3 if len(titles) <= 9 else 4)
     rows = math.ceil(len(titles) / columns)
-    texts = ["\n".join(label(part, min(44, 88 // columns)) for part in title) for title in titles]
+    room = min(44, 88 // columns)
+    between = " " if all(len(" ".join(title)) <= room for title in titles) else "\n"
+    texts = [between.join(label(part, room) for part in title) for title in titles]
     lines = 1 + max(text.count("\n") for text in texts)
     figure = new_figure(0.65 + rows * (1.45 + 0.13 * lines), WIDTH if columns > 1 else 4.2)
     # Axes that matplotlib shares take time quadratic in their number, so `share_scale` does it afterwards.
@@ -120,7 +125,12 @@ def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], columns: int |
     """Above the plots. Labels are set afterwards, since matplotlib reads a leading underscore as "leave out"."""
     handles = [handle for handle, _ in entries]
     made = figure.legend(
-        handles, ["-"] * len(entries), loc="outside upper center", ncols=columns or len(entries), columnspacing=1.4
+        handles,
+        ["-"] * len(entries),
+        loc="outside upper center",
+        ncols=columns or len(entries),
+        columnspacing=1.2,
+        handletextpad=0.5,
     )
     for text, (_, name) in zip(made.get_texts(), entries, strict=True):
         text.set_text(name)

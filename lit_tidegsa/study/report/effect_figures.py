@@ -7,16 +7,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from lit_tidegsa.study.plan_view import brief
 from lit_tidegsa.study.report import canvas
 from lit_tidegsa.study.report.answer import matching
 from lit_tidegsa.study.report.canvas import GREY, INK, VERDICTS, Picture, key, label
+from lit_tidegsa.study.report.notation import seeds_note
 from lit_tidegsa.study.report.series import decile_gains, decile_split
 from lit_tidegsa.study.results import Comparison, Results
 from lit_tidegsa.train.scores import DECILES
 
-_SEED: dict[str, Any] = {"marker": "o", "markersize": 2.6, "markeredgewidth": 0, "color": INK, "alpha": 0.55}
-_SEED["linestyle"] = "none"
+_SEED: dict[str, Any] = {"marker": "o", "markersize": 2.4, "mew": 0, "color": INK, "alpha": 0.55, "linestyle": "none"}
 _MARGIN = "#E1ECF4"
 
 
@@ -24,7 +23,7 @@ def forest(results: Results) -> Picture | None:
     comparisons = results.comparisons
     if not any(one.differences for one in comparisons):
         return None
-    names = [label(f"{one.arm} vs {one.against}", 34) for one in comparisons]
+    names = [label(" ".join(_title(results, one)), 34) for one in comparisons]
     lines = max(2, 1 + max(name.count("\n") for name in names))
     figure = canvas.new_figure(0.85 + len(comparisons) * (0.07 + 0.135 * lines))
     axes = figure.add_subplot()
@@ -32,12 +31,12 @@ def forest(results: Results) -> Picture | None:
     if results.margin:
         axes.axvspan(-results.margin, results.margin, color=_MARGIN, linewidth=0, zorder=0)
     for row, one in enumerate(comparisons):
-        colour, marker = VERDICTS[one.finding.verdict]
+        colour = VERDICTS[one.finding.verdict][0]
         axes.plot(list(one.differences.values()), [row + 0.24] * len(one.differences), **_SEED)
         if one.finding.ci:
             axes.plot(one.finding.ci, [row, row], color=colour, linewidth=1.5, solid_capstyle="butt")
         if one.finding.diff is not None:
-            axes.plot(one.finding.diff, row, marker=marker, markersize=4.5, color=colour)
+            axes.plot(one.finding.diff, row, **_mean_style(one))
         beside: dict[str, Any] = {"xy": (1.02, row), "xycoords": axes.get_yaxis_transform(), "fontsize": 7}
         axes.annotate(one.finding.verdict, color=colour, fontweight="bold", va="bottom", **beside)
         axes.annotate(matching(one), color=GREY, va="top", xytext=(0, -1), textcoords="offset points", **beside)
@@ -49,7 +48,7 @@ def forest(results: Results) -> Picture | None:
     axes.locator_params(axis="x", nbins=6)
     side = "left" if results.direction == "minimize" else "right"
     axes.set_xlabel(label(f"difference in {results.metric} ({side} favours the first arm)", 64))
-    _legend(figure, [(key(marker="o", color=GREY, linestyle="-"), "mean and 95% CI")], {results.margin})
+    _legend(figure, [(key(marker="o", color=GREY, linestyle="-"), "mean and 95% CI")], comparisons, {results.margin})
     caption = (
         "Each row is the first arm less the second, paired by seed. The interval is for that comparison alone, while "
         "the verdict allows for all of them, so an interval may miss zero and still be inconclusive."
@@ -62,24 +61,25 @@ def deciles(results: Results) -> Picture | None:
     if not found:
         return None
     figure, panels = canvas.panels(
-        [_title(one) for one, _ in found],
+        [_title(results, one) for one, _ in found],
         f"token-frequency decile (0 is the rarest, {DECILES - 1} the commonest)",
         f"gain in {decile_split(results)} loss (nats a token)",
     )
     colour = canvas.COLOURS[0]
-    for axes, (_, gains) in zip(panels, found, strict=True):
+    for axes, (one, gains) in zip(panels, found, strict=True):
         axes.axhline(0, color=INK, linewidth=0.7)
         spans = [(gain.decile, gain.mean - gain.reach, gain.mean + gain.reach) for gain in gains if gain.reach]
         if spans:
             axes.vlines(*zip(*spans, strict=True), color=colour, linewidth=3.5, alpha=0.3)
         points = [(gain.decile, value) for gain in gains for value in gain.by_seed]
-        axes.plot(*zip(*points, strict=True), **_SEED | {"markersize": 2})
-        axes.plot([gain.decile for gain in gains], [gain.mean for gain in gains], "o-", color=colour, markersize=3)
+        axes.plot(*zip(*points, strict=True), **_SEED)
+        places, means = [gain.decile for gain in gains], [gain.mean for gain in gains]
+        axes.plot(places, means, "o-", color=colour, markersize=3, mfc=colour if one.finding.ci else "white")
         axes.set_xticks(range(0, DECILES, 1 if len(found) <= 9 else 3))
         axes.set_xlim(-0.6, DECILES - 0.4)
     canvas.share_scale(panels)
     mean, interval = key(marker="o", color=colour, linestyle="-"), Patch(color=colour, alpha=0.3, linewidth=0)
-    _legend(figure, [(mean, "mean"), (interval, "95% CI")], set())
+    _legend(figure, [(mean, "mean"), (interval, "95% CI")], [one for one, _ in found], set())
     caption = (
         "The second arm's loss less the first's, so a point above zero favours the first. A decile is a tenth of the "
         "token types seen in training, so the rare ones hold few tokens. The intervals are not adjusted for the number "
@@ -102,7 +102,9 @@ def sizes(all_sizes: list[Results]) -> Picture | None:
         "size, and the training FLOPs of its baseline",
         f"difference in {ordered[0].metric}",
     )
-    ticks = [f"{label(one.plan.study.size or '', 12)}\n{brief(_baseline_flops(one))}" for one in ordered]
+    # "7.6B" under a size would be read as its parameters.
+    flops = [f"{_baseline_flops(one):.1e}".replace("e+0", "e").replace("e+", "e") for one in ordered]
+    ticks = [f"{label(one.plan.study.size or '', 12)}\n{count}" for one, count in zip(ordered, flops, strict=True)]
     for axes, by_size in zip(panels, effects.values(), strict=True):
         axes.axhline(0, color=INK, linewidth=0.7)
         for place, results in enumerate(ordered):
@@ -113,9 +115,10 @@ def sizes(all_sizes: list[Results]) -> Picture | None:
         axes.set_xticks(range(len(ordered)), ticks, rotation=0 if len(ordered) <= 3 else 90)
         axes.set_xlim(-0.5, len(ordered) - 0.5)
     canvas.share_scale(panels)
-    seen = {one.finding.verdict for by_size in effects.values() for one in by_size.values()}
+    drawn = [one for by_size in effects.values() for one in by_size.values()]
+    seen = {one.finding.verdict for one in drawn}
     keys = [(key(marker=marker, color=colour), name) for name, (colour, marker) in VERDICTS.items() if name in seen]
-    _legend(figure, list(keys), {one.margin for one in ordered})
+    _legend(figure, list(keys), drawn, {one.margin for one in ordered})
     side = "below" if ordered[0].direction == "minimize" else "above"
     caption = (
         f"The first arm less the second, with its 95% interval: {side} zero favours the first. "
@@ -128,22 +131,33 @@ def _effect_by_size(axes: Axes, by_size: dict[int, Comparison]) -> None:
     means = {place: one.finding.diff for place, one in by_size.items() if one.finding.diff is not None}
     axes.plot(list(means), list(means.values()), color=GREY, linewidth=0.7)
     for place, one in by_size.items():
-        colour, marker = VERDICTS[one.finding.verdict]
+        colour = VERDICTS[one.finding.verdict][0]
         axes.plot([place + 0.1] * len(one.differences), list(one.differences.values()), **_SEED)
         if one.finding.ci:
             axes.plot([place, place], one.finding.ci, color=colour, linewidth=1.5, solid_capstyle="butt")
-        axes.plot(place, means[place], marker=marker, markersize=4.5, color=colour)
+        axes.plot(place, means[place], **_mean_style(one))
 
 
-def _legend(figure: Figure, entries: list[tuple[Artist, str]], margins: set[float | None]) -> None:
+def _legend(
+    figure: Figure, entries: list[tuple[Artist, str]], drawn: list[Comparison], margins: set[float | None]
+) -> None:
     entries = [*entries, (key(**_SEED), "one seed")]
+    if any(one.differences and not one.finding.ci for one in drawn):
+        entries.append((key(marker="o", color=GREY, markerfacecolor="white"), "no interval"))
     if given := [margin for margin in margins if margin]:
         entries.append((Patch(color=_MARGIN), f"margin ±{given[0]:g}" if len(given) == 1 else "margin"))
     canvas.legend(figure, entries)
 
 
-def _title(one: Comparison) -> tuple[str, str]:
-    return one.arm, f"vs {one.against}"
+def _mean_style(one: Comparison) -> dict[str, Any]:
+    """Hollow where there is no interval, lest it pass for one too narrow to see."""
+    colour, marker = VERDICTS[one.finding.verdict]
+    face = colour if one.finding.ci else "white"
+    return {"marker": marker, "markersize": 4.5, "color": colour, "markerfacecolor": face}
+
+
+def _title(results: Results, one: Comparison) -> tuple[str, str]:
+    return one.arm, f"vs {one.against}{seeds_note(len(one.differences), results)}"
 
 
 def _baseline_flops(results: Results) -> float:

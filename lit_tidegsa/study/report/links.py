@@ -1,14 +1,17 @@
 """Addresses that open a study's runs in the MLflow UI."""
 
 import json
+import re
 from dataclasses import dataclass
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from lit_tidegsa.study.jobs import ROLE_TAG
 from lit_tidegsa.study.results import Results
 
 LOCAL_UI = "http://127.0.0.1:5000"
 
+_TRAINING_PAGES = "workflowType=machine_learning"
+"""Without it, the UI surrounds the runs with its menus for LLM traces."""
 _MOST_RUNS = 50
 """The comparison view has a column for each run, and the address 41 characters."""
 
@@ -29,7 +32,7 @@ class Links:
             seed = max(seeds, key=lambda seed: len(self._run_ids(arms, seed)))
             found[f"Seed {seed} of each arm, side by side"] = self.side_by_side(*arms, seed=seed)
         search = quote(f"tags.{ROLE_TAG} = 'final'", safe="")
-        address = f"{self.ui}/#/experiments/{self.results.experiment_id}/runs?searchFilter={search}"
+        address = f"{self.ui}/#/experiments/{self.results.experiment_id}/runs?searchFilter={search}&{_TRAINING_PAGES}"
         return found | {"Every final run in the experiment, as a table or charts": address}
 
     def side_by_side(self, *arms: str, seed: int | None = None) -> str:
@@ -37,7 +40,7 @@ class Links:
         also find the runs of an arm as it was before an edit."""
         ids = self._run_ids(list(arms), seed)
         runs, experiments = (quote(json.dumps(one, separators=(",", ":")), safe=",") for one in (ids, self._experiment))
-        return f"{self.ui}/#/compare-runs?runs={runs}&experiments={experiments}" if ids else ""
+        return f"{self.ui}/#/compare-runs?runs={runs}&experiments={experiments}&{_TRAINING_PAGES}" if ids else ""
 
     @property
     def _experiment(self) -> list[str]:
@@ -50,7 +53,7 @@ class Links:
 
 def ui_address(tracking_uri: str) -> str | None:
     """Where the UI of this store is, without user name, password or query. None for Databricks, which has its own."""
-    parts = urlsplit(tracking_uri)
-    if parts.scheme in ("http", "https"):
-        return f"{parts.scheme}://{(parts.netloc + parts.path).rpartition('@')[2]}".rstrip("/")
+    # Not `urlsplit`, which takes a password's slash or question mark for the end of the host.
+    if server := re.match(r"(https?://)(?:.*@)?([^?#]*)", tracking_uri, re.IGNORECASE):
+        return server[1] + server[2].rstrip("/")
     return None if tracking_uri.startswith("databricks") else LOCAL_UI

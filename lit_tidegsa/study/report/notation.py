@@ -97,6 +97,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def seeds_note(done: int, results: Results) -> str:
+    """Empty unless some of the study's seeds are missing."""
+    planned = len(results.plan.study.spec.seeds)
+    return "" if done == planned else f" ({done} of {planned} seeds)"
+
+
 def printable(text: str) -> str:
     """With each line break, terminal escape or other control character spelt out."""
     return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)

@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from lit_tidegsa.study.report import canvas
 from lit_tidegsa.study.report.canvas import COLOURS, GREY, INK, Picture, key, label
-from lit_tidegsa.study.report.notation import file_name, setting
+from lit_tidegsa.study.report.notation import file_name, seeds_note, setting
 from lit_tidegsa.study.report.series import Curve
 from lit_tidegsa.study.results import ArmResult, Results
 from lit_tidegsa.study.spec import Dimension, TuneSpec
@@ -29,7 +29,7 @@ _TRIALS: dict[str, dict[str, Any]] = {
 def losses(results: Results, metric: str, curves: dict[str, Curve]) -> Picture | None:
     if not curves:
         return None
-    names = {name: label(name + _seeds_note(results, name), 44) for name in curves}
+    names = {name: label(name + seeds_note(len(results.arms[name].runs), results), 44) for name in curves}
     longest = max(len(line) for name in names.values() for line in name.splitlines())
     columns = min(len(names), 6, 104 // (longest + 8))
     lines = math.ceil(len(names) / columns) * (1 + max(name.count("\n") for name in names.values()))
@@ -63,6 +63,7 @@ def losses(results: Results, metric: str, curves: dict[str, Curve]) -> Picture |
     caption = (
         "The mean over completed seeds, in a band from the lowest to the highest. "
         + ("The high losses of the first steps are off the top. " if cut else "")
+        + "A run stopped midway has not decayed its learning rate, so only a matched control compares equal budgets. "
         + "Wall time includes the optimiser, leaves out scoring, and depends on the machine and its load."
     )
     return canvas.finished(figure, "loss", "Loss against tokens, FLOPs and wall time", caption)
@@ -86,7 +87,7 @@ def _tuning(results: Results, tune: TuneSpec, arms: list[ArmResult], name: str) 
             x = exact.index(str(_plain(trial.tuned[name]))) if choices else trial.tuned[name]
             if trial.value is None:
                 kind = "pruned" if trial.run.ending == Ending.PRUNED else "diverged or no value"
-                axes.plot(x, 0.96, transform=axes.get_xaxis_transform(), scaley=False, **_TRIALS[kind])
+                axes.plot(x, 1, transform=axes.get_xaxis_transform(), scaley=False, clip_on=False, **_TRIALS[kind])
                 seen.add(kind)
                 continue
             scored.append((x, trial.value))
@@ -104,14 +105,14 @@ def _tuning(results: Results, tune: TuneSpec, arms: list[ArmResult], name: str) 
     caption = "Each trial is one run on the tuning seed. " + (
         "" if choices else "Dotted lines bound the search space. "
     )
-    caption += "Trials with no final value sit along the top. " if seen - {"trial", "chosen"} else ""
+    caption += "Trials with no final value sit on the top edge. " if seen - {"trial", "chosen"} else ""
     caption += "The other tuned settings also differ between trials." if len(tune.space) > 1 else ""
     return canvas.finished(figure, file_name("tuning", name), f"Tuning of {name}", caption.strip())
 
 
 def _span_the_space(axes: Axes, dimension: Dimension, choices: list[str]) -> None:
     if choices:
-        crowded = sum(map(len, choices)) > 20
+        crowded = len(choices) * max(map(len, choices)) > 24
         axes.set_xticks(range(len(choices)), [label(one, 14) for one in choices], rotation=90 if crowded else 0)
         axes.set_xlim(-0.5, len(choices) - 0.5)
         return
@@ -144,11 +145,6 @@ def _cut_the_start(axes: Axes, curves: list[Curve]) -> bool:
         return False
     axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
     return True
-
-
-def _seeds_note(results: Results, name: str) -> str:
-    done, planned = len(results.arms[name].runs), len(results.plan.study.spec.seeds)
-    return "" if done == planned else f" ({done} of {planned} seeds)"
 
 
 def _plain(value: Any) -> Any:
