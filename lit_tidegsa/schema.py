@@ -5,7 +5,7 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from lit_tidegsa.errors import SettingError, nearest
@@ -113,12 +113,14 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
-def _field_types(cls: type[Section]) -> dict[str, Any]:
+def _hints(cls: Any) -> dict[str, Any]:
+    return _field_types(cls)
+
+
+@functools.cache
+def _field_types(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-
-
-_hints: Callable[[type[Section]], dict[str, Any]] = functools.cache(_field_types)
 
 
 def _is_section(hint: Any) -> typing.TypeGuard[type[Section]]:

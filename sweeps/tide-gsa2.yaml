@@ -15,7 +15,7 @@ arms:
     set: {model.arch.mixers: [attention]}
     match: {arm: gsa2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
   gsa2-bigger-mlp: {match: *params}
-  gsa2-normalised-input: {set: {model.arch.embedding_norm: true}}
+  gsa2-normalised-input: {set: {model.arch.embedding_norm: true}}   # the laptop size has it already
 sizes:
   laptop: {}
   paper:

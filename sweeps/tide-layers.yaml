@@ -1,6 +1,6 @@
 # Which layers need TIDE's memory? Every arm but dense has the same tables.
 name: tide-layers
-base: ../configs/tide/tiny.yaml
+base: ../configs/tide/tiny-k8.yaml
 seeds: [0, 1, 2, 3, 4]
 margin: 0.01
 tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
@@ -16,7 +16,7 @@ arms: &arms
 sizes:
   laptop: {}
   paper:
-    base: ../configs/tide/1b.yaml
+    base: ../configs/tide/1b-k8.yaml
     margin: 0.005
     tune: {space: {model.optim.lr: {choices: [5.0e-5, 1.0e-4, 2.0e-4, 4.0e-4, 8.0e-4]}}}
     arms:

@@ -33,8 +33,6 @@ SIZES = [(name, size) for name in STUDIES for size in read_study(ROOT / f"sweeps
 LAPTOP_TOKENS = 1_000_000
 """Well under the training split of builtin:python, which differs between Python versions."""
 
-remembered_costs = functools.cache(costs_of)
-
 
 @pytest.fixture(autouse=True)
 def no_network(monkeypatch):
@@ -46,15 +44,10 @@ def no_network(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
 
 
-@pytest.fixture(autouse=True)
-def each_architecture_is_counted_once(monkeypatch):
-    monkeypatch.setattr("lit_tidegsa.study.plan.costs_of", remembered_costs)
-
-
 def shipped(name: str, *flags: str) -> Arm:
     config = parse_request(["--config", str(ROOT / f"configs/{name}.yaml"), *flags]).settings.config()
     config = config.resolved(config.model.arch.vocab_size or vocabulary_size(config.data.tokenizer))
-    return Arm(name, config, remembered_costs(config.model.arch, config.data.seq_len, config.tokens), ())
+    return Arm(name, config, costs_of(config.model.arch, config.data.seq_len, config.tokens), ())
 
 
 @functools.cache
@@ -88,7 +81,7 @@ def test_a_config_resolves_and_repeats_no_data(name):
     [("750m", 2048, 8, 0.749e9), ("1b", 2048, 16, 1.236e9), ("3b", 3072, 28, 3.213e9)],
 )
 def test_tide_follows_its_paper(name, width, layers, matrix_params):
-    tide, dense = shipped(f"tide/{name}"), shipped(f"tide/{name}", "--model.arch.tide.banks=0")
+    tide, dense = shipped(f"tide/{name}-k8"), shipped(f"tide/{name}-k8", "--model.arch.tide.banks=0")
     assert dense.costs["matrix_params"] == pytest.approx(matrix_params, rel=1e-3)
     assert dense.costs["params"] - dense.costs["matrix_params"] == 128_256 * width
     assert tide.costs["params"] - dense.costs["params"] == 8 * 128_256 * width + 8 * width + layers * 9 * width
@@ -112,7 +105,7 @@ def test_gsa2_follows_its_paper(name, mixers):
     assert (optim.lr, optim.betas, optim.weight_decay, optim.min_lr_ratio) == (4e-4, (0.9, 0.95), 0.1, 0.1)
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("tide/3b", "gsa2/1.3b")])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("tide/3b-k8", "gsa2/1.3b")])
 def test_a_config_fits_one_80_gb_card(name):
     assert estimates.memory(shipped(name, "--trainer.devices=1")).total < 80e9
 
@@ -166,7 +159,8 @@ def test_a_study_plans_with_every_match_within_one_percent(name, size):
         assert arm.config.model.arch.mlp_hidden >= arm.config.model.arch.d_model, arm.name
 
     repeats = plan.arms.keys() - {arm.name for arm in plan.distinct_arms}
-    assert repeats == ({"same-compute"} if (name, size) == ("tide-controls", "paper") else set())
+    known = {("tide-controls", "paper"): {"same-compute"}, ("tide-gsa2", "laptop"): {"gsa2-normalised-input"}}
+    assert repeats == known.get((name, size), set())
 
 
 def test_every_laptop_architecture_takes_a_training_step():

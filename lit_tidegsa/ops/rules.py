@@ -6,6 +6,9 @@ Neither function scales or normalises anything. The address must have a norm of 
 gate, or the state diverges.
 """
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,6 +31,11 @@ def check_shapes(*expected: tuple[str, Tensor | None, tuple[int, ...]]) -> None:
     for name, tensor, shape in expected:
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def autocast_off(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Recurrences choose their own precision. The meta device, on which memory is estimated, has no autocast."""
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def delta2(
@@ -104,7 +112,7 @@ def _apply(
     state = v.new_zeros(state_shape, dtype=dtype) if state is None else state.to(dtype)
     if v.numel() == 0:
         return v.clone(), state
-    with torch.autocast(v.device.type, enabled=False):
+    with autocast_off(v):
         address, payload = address.to(dtype), payload.to(dtype)
         erased = None if erase is None else erase.to(dtype) * address
         written = payload if write is None else write.to(dtype) * payload

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_tidegsa.ops.rules import check_shapes, choose_backend
+from lit_tidegsa.ops.rules import autocast_off, check_shapes, choose_backend
 
 CHUNK = 16
 
@@ -68,7 +68,7 @@ def mamba3(
     )
     if x.numel() == 0:
         return x.clone(), state
-    with torch.autocast(x.device.type, enabled=False):
+    with autocast_off(x):
         c, b, wide, log_decay, step, blend = (part.to(dtype) for part in (c, b, x, log_decay, step, blend))
         y, memory = scan(c, b, wide, log_decay, blend * step, (1 - blend) * step, state)
     return y.to(x.dtype), State(memory, b[:, -1].clone(), wide[:, -1].clone())

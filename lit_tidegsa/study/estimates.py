@@ -4,14 +4,13 @@ import math
 import os
 import time
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
+from lit_tidegsa.console import log
 from lit_tidegsa.nn.config import ArchConfig
-from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.nn.decoder import Block, Decoder
 from lit_tidegsa.nn.init import initialise
 from lit_tidegsa.study.plan import Arm
 from lit_tidegsa.train.config import RunConfig
@@ -53,15 +52,19 @@ def ranks(config: RunConfig) -> int:
 
 
 def memory(arm: Arm) -> Memory:
-    """Under DDP every rank holds all the weights, their gradients twice (once in its buckets), and Adam's moments."""
+    """Under DDP every rank holds all the weights, their gradients twice (once in its buckets), and Adam's moments.
+
+    `devices: auto` counts as DDP, because a plan is often made on another machine than the one that trains.
+    """
     config, precision = arm.config, arm.config.trainer.precision_name
     stored = _WEIGHT_TYPES.get(precision, torch.float32)
     computed = _AUTOCAST_TYPES.get(precision, stored)
     weights = int(arm.costs["params"]) * stored.itemsize
     cast = int(arm.costs["matrix_params"]) * computed.itemsize if computed != stored else 0
-    tokens = _micro_batch(config) * config.data.seq_len
+    tokens = micro_batch(config) * config.data.seq_len
     activations = tokens * activation_bytes(config.model.arch, computed) + cast
-    return Memory(weights, weights * (2 if ranks(config) > 1 else 1), 2 * weights, activations)
+    alone = config.trainer.device_count == config.trainer.num_nodes == 1
+    return Memory(weights, weights * (1 if alone else 2), 2 * weights, activations)
 
 
 def activation_bytes(arch: ArchConfig, dtype: torch.dtype) -> int:
@@ -73,6 +76,7 @@ def activation_bytes(arch: ArchConfig, dtype: torch.dtype) -> int:
     kinds: dict[tuple[int, bool], int] = {}
     total = 0
     for index, layer in enumerate(model.layers):
+        assert isinstance(layer, Block)
         kind = (index % len(arch.mixers), layer.tide is None)
         if kind not in kinds:
             kinds[kind] = _saved_bytes(layer, h, banks)
@@ -82,7 +86,7 @@ def activation_bytes(arch: ArchConfig, dtype: torch.dtype) -> int:
     return total // _PROBE_TOKENS + 3 * wide * ((arch.vocab_size or 0) + arch.tide.banks * arch.bank_size)
 
 
-def _saved_bytes(layer: nn.Module, h: torch.Tensor, banks: torch.Tensor) -> int:
+def _saved_bytes(layer: Block, h: torch.Tensor, banks: torch.Tensor) -> int:
     counted_elsewhere = [tensor.untyped_storage() for tensor in (banks, *layer.parameters())]
     saved: dict[int, torch.UntypedStorage] = {}
 
@@ -91,12 +95,14 @@ def _saved_bytes(layer: nn.Module, h: torch.Tensor, banks: torch.Tensor) -> int:
         saved[id(storage)] = storage
         return tensor
 
-    # The recurrences turn autocast off for their device, which raises on the meta device and would end the trace there.
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), mock.patch("torch.autocast"):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         try:
             layer(h, banks, None)
-        except (NotImplementedError, RuntimeError):  # A user's mixer may need real values. What it saved still counts.
-            layer.mlp(layer.mlp_norm(h))  # type: ignore[operator]
+        except (NotImplementedError, RuntimeError) as error:
+            log.warning(
+                f"the memory estimate lacks part of {type(layer.mixer).__name__}, which needs real values: {error}"
+            )
+            layer.mlp(layer.mlp_norm(h))
     return sum(storage.nbytes() for key, storage in saved.items() if key not in map(id, counted_elsewhere))
 
 
@@ -105,7 +111,7 @@ def seconds_per_step(config: RunConfig, repeats: int = 3) -> float:
     device, precision = device_for(config), config.trainer.precision_name
     model = initialise(Decoder(config.model.arch, config.model.backend), 0).to(device, _WEIGHT_TYPES.get(precision))
     optimiser = adamw(model, config.model.optim, fused=True)
-    ids = torch.randint(config.model.arch.vocab_size or 1, (_micro_batch(config), config.data.seq_len), device=device)
+    ids = torch.randint(config.model.arch.vocab_size or 1, (micro_batch(config), config.data.seq_len), device=device)
 
     def now() -> float:
         if device.type == "cuda":
@@ -129,5 +135,5 @@ def _rank_batch(config: RunConfig) -> int:
     return math.ceil(config.data.batch_size / ranks(config))
 
 
-def _micro_batch(config: RunConfig) -> int:
+def micro_batch(config: RunConfig) -> int:
     return min(config.data.micro_batch_size or config.data.batch_size, _rank_batch(config))

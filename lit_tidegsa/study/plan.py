@@ -180,7 +180,10 @@ def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None]
 
 
 def _costs(config: RunConfig) -> Costs:
-    return costs_of(config.model.arch, config.data.seq_len, config.tokens)
+    return dict(_counted(config.model.arch, config.data.seq_len, config.tokens))
+
+
+_counted = functools.lru_cache(maxsize=4096)(costs_of)
 
 
 def _plan_arm(draft: Draft, targets: list[float], resolve: Callable[[RunConfig], RunConfig]) -> Arm:

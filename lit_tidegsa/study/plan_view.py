@@ -77,9 +77,10 @@ class PlanView:
                 needs, device = self.memory[arm.name], estimates.device_for(arm.config)
                 room = f"{self.device_gb:g} GB" if self.device_gb else None
                 room = room or f"this machine's {estimates.device_bytes(device) / 1e9:.0f} GB ({device.type})"
+                cut = ", which a lower data.micro_batch_size cuts" if estimates.micro_batch(arm.config) > 1 else ""
                 found.append(
                     f"{arm.name} needs about {needs.total / 1e9:,.0f} GB a device and cannot fit in {room}. "
-                    f"{needs.activations / 1e9:,.0f} GB are activations, which a lower data.micro_batch_size cuts; "
+                    f"{needs.activations / 1e9:,.0f} GB are activations{cut}; "
                     "DDP holds the rest on every rank."
                 )
         if self.timed and self.hours is None:

@@ -40,13 +40,14 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     settings = resume.on_top_of(saved, request.settings) if saved else request.settings
     config = settings.config()
     with settings.naming_origins():
-        config = config.resolved(vocabulary_size(config.data.tokenizer))
+        config = config.resolved(config.model.arch.vocab_size or vocabulary_size(config.data.tokenizer))
         if request.print_config:
             print(dump_yaml(config.to_dict()), end="")
             return 0
         if saved:
             resume.check_settings(saved, config, training)
         costs = costs_of(config.model.arch, config.data.seq_len, config.tokens)
+        config.resolved(vocabulary_size(config.data.tokenizer))  # Refuses a vocabulary that is too small.
         corpus = prepare(config.data)
         if saved:
             resume.check_data(saved, corpus, training)

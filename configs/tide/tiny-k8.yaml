@@ -1,0 +1,16 @@
+# TIDE (arXiv:2605.06216) at laptop size: a Transformer with 8 banks, on text that needs no download.
+model:
+  arch:
+    d_model: 64
+    n_layers: 4
+    n_heads: 2
+    tide: {banks: 8}
+  optim: {lr: 6.0e-3, warmup: 0.3}   # with a short warm-up, some seeds of so short a run stall
+data:
+  source: builtin:python
+  tokenizer: bpe:1024
+  seq_len: 128
+  batch_size: 16
+  max_eval_bytes: 200_000
+trainer:
+  max_steps: 250
