@@ -8,7 +8,7 @@ from lit_tidegsa.study.results import SHOWN_COSTS, Comparison, Results
 COST_TOLERANCE = 0.01
 """Costs that are this close count as equal."""
 
-_MOST_NAMES = 4
+_MOST_NAMES = 5
 _MOST_CONTROLS = 3
 
 
@@ -40,6 +40,8 @@ def answer(results: Results) -> Answer:
         lead, told = lead + _tally(results, direct), direct
     rest = _tally(results, [one for one in direct if one not in told])
     rest += _controls(results, [one for one in controls if one not in told and one not in direct])
+    if unfinished := _unfinished(results):
+        lead.insert(0, unfinished)
     if conditions := list(dict.fromkeys(name for one in results.comparisons for name in one.differs_in)):
         lead.append(f"Some compared runs differ in {listed(conditions)}: see the cautions.")
     return Answer(printable(" ".join(lead)), printable(" ".join(rest)))
@@ -55,6 +57,13 @@ def matching(comparison: Comparison) -> str:
         return f"matched on {matched_on(comparison)}"
     uneven = _excess(comparison, comparison.arm) or _excess(comparison, comparison.against)
     return "unmatched" if uneven else f"costs within {COST_TOLERANCE:.0%}"
+
+
+def _unfinished(results: Results) -> str:
+    arms = [results.arms[arm.name] for arm in results.plan.distinct_arms]
+    planned = len(arms) * len(results.plan.study.spec.seeds)
+    ended = sum(len(arm.runs.keys() | arm.failed.keys()) for arm in arms)
+    return f"The study is unfinished: {ended} of {planned} final runs have ended." if ended < planned else ""
 
 
 def _lone_arm(results: Results) -> str:

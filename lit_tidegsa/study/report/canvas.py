@@ -96,7 +96,7 @@ def new_figure(height: float, width: float = WIDTH) -> Figure:
 
 def panels(titles: Sequence[Sequence[str]], x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
     """A titled panel for each entry, on one vertical scale, with room above them for a legend."""
-    columns = 2 if len(titles) == 4 else min(len(titles), 3 if len(titles) <= 9 else 4)
+    columns = 2 if len(titles) == 4 else min(len(titles), 3 if len(titles) in (3, 5, 6, 9) else 4)
     rows = math.ceil(len(titles) / columns)
     room = min(44, 88 // columns)
     between = " " if all(len(" ".join(title)) <= room for title in titles) else "\n"
@@ -116,9 +116,10 @@ def panels(titles: Sequence[Sequence[str]], x_label: str, y_label: str) -> tuple
 
 
 def share_scale(axes: Sequence[Axes]) -> None:
-    ends = [end for one in axes if math.isfinite(one.dataLim.y0) for end in one.get_ylim()]
-    for one in axes if ends else ():
-        one.set_ylim(min(ends), max(ends))
+    if ends := [end for one in axes if math.isfinite(one.dataLim.y0) for end in one.get_ylim()]:
+        room = 0.04 * (max(ends) - min(ends))
+        for one in axes:
+            one.set_ylim(min(ends) - room, max(ends) + room)
 
 
 def legend(figure: Figure, entries: Sequence[tuple[Artist, str]], columns: int | None = None) -> None:

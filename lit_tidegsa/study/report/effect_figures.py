@@ -23,7 +23,8 @@ def forest(results: Results) -> Picture | None:
     comparisons = results.comparisons
     if not any(one.differences for one in comparisons):
         return None
-    names = [label(" ".join(_title(results, one)), 34) for one in comparisons]
+    titles = [_title(results, one) for one in comparisons]
+    names = [(" " if len(" ".join(two)) <= 34 else "\n").join(label(part, 34) for part in two) for two in titles]
     lines = max(2, 1 + max(name.count("\n") for name in names))
     figure = canvas.new_figure(0.85 + len(comparisons) * (0.07 + 0.135 * lines))
     axes = figure.add_subplot()

@@ -30,22 +30,28 @@ def markdown(table: Table) -> str:
 
 
 def latex(table: Table) -> str:
-    """A `tabular` for the booktabs package, with the caption as a comment."""
+    """A `tabular` for the booktabs package, with the caption as a comment. Notes go below it, to keep it narrow."""
+    columns = [column for column in table.columns if column != "note"]
+    notes = list(dict.fromkeys(row["note"] for row in table.rows if row.get("note")))
 
     def line(cells: list[str]) -> str:
         return " & ".join(cells) + r" \\"
 
-    def cell(column: str, text: str) -> str:
-        text = text.translate(_LATEX)
-        if table.is_text(column):
-            return re.sub("-(?=-)", "-{}", text)  # Two would join into a dash.
-        return re.sub(r"(?<!e)-(?=\d)", "$-$", text)
+    def cell(row: dict[str, str], column: str) -> str:
+        text = _latex_text(row[column])
+        if column == "verdict" and row["note"]:
+            return f"{text}$^{{{notes.index(row['note']) + 1}}}$"
+        return text if table.is_text(column) else re.sub(r"(?<!e)-(?=\d)", "$-$", text)
 
-    alignment = "".join("l" if table.is_text(column) else "r" for column in table.columns)
-    head = line([column.translate(_LATEX) for column in table.columns])
-    body = [line([cell(*item) for item in row.items()]) for row in table.rows]
+    alignment = "".join("l" if table.is_text(column) else "r" for column in columns)
+    head = line(list(map(_latex_text, columns)))
+    body = [line([cell(row, column) for column in columns]) for row in table.rows]
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-    return "\n".join([f"% {table.caption.translate(_LATEX)}", *lines, r"\end{tabular}", ""])
+    lines += [
+        line([rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize $^{{{number}}}$ {_latex_text(note)}}}"])
+        for number, note in enumerate(notes, 1)
+    ]
+    return "\n".join([f"% {_latex_text(table.caption)}", *lines, r"\end{tabular}", ""])
 
 
 def comma_separated(table: Table) -> str:
@@ -58,6 +64,10 @@ def comma_separated(table: Table) -> str:
 
 
 WRITERS = {"md": markdown, "tex": latex, "csv": comma_separated}
+
+
+def _latex_text(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))  # Two would join into a dash.
 
 
 def _markdown_text(text: str) -> str:

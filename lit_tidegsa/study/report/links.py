@@ -31,9 +31,12 @@ class Links:
             seeds = self.results.plan.study.spec.seeds
             seed = max(seeds, key=lambda seed: len(self._run_ids(arms, seed)))
             found[f"Seed {seed} of each arm, side by side"] = self.side_by_side(*arms, seed=seed)
-        search = quote(f"tags.{ROLE_TAG} = 'final'", safe="")
+        wanted, scope, size = f"tags.{ROLE_TAG} = 'final'", "in the experiment", self.results.plan.study.size
+        if size and not set(size) & set("'\"\\"):  # MLflow's filters have no escapes.
+            wanted, scope = f"{wanted} and tags.size = '{size}'", "of this size"
+        search = quote(wanted, safe="")
         address = f"{self.ui}/#/experiments/{self.results.experiment_id}/runs?searchFilter={search}&{_TRAINING_PAGES}"
-        return found | {"Every final run in the experiment, as a table or charts": address}
+        return found | {f"Every final run {scope}, as a table or charts": address}
 
     def side_by_side(self, *arms: str, seed: int | None = None) -> str:
         """The arms' completed final runs; empty if there are none. They go by id, since a filter on names would

@@ -42,15 +42,19 @@ class Gain:
 
 
 def loss_curves(results: Results, store: Store) -> tuple[str, dict[str, Curve]]:
-    """The metric drawn, and each arm's curve: of validation loss if every run has a few points, else training loss."""
+    """The metric drawn, and each arm's curve: of validation loss if every arm has a few points, else training loss."""
     history = functools.cache(store.history)
-    ids = [run.id for arm in results.arms.values() for run in arm.runs.values()]
-    metric = "val/loss" if all(len(history(one, "val/loss")) >= _FEWEST_POINTS for one in ids) else "train/loss"
-    curves = {}
-    for name, result in results.arms.items():
+
+    def shared_steps(arm: ArmResult, metric: str) -> list[int]:
+        return sorted(set.intersection(*(set(history(run.id, metric)) for run in arm.runs.values())))
+
+    arms = {name: arm for name, arm in results.arms.items() if arm.runs}
+    validated = all(len(shared_steps(arm, "val/loss")) >= _FEWEST_POINTS for arm in arms.values())
+    metric, curves = "val/loss" if validated else "train/loss", {}
+    for name, result in arms.items():
         losses = [history(run.id, metric) for run in result.runs.values()]
         clocks = [history(run.id, "train/seconds") for run in result.runs.values()]
-        if losses and (steps := sorted(set(losses[0]).intersection(*losses[1:]))):
+        if steps := shared_steps(result, metric):
             tokens = [float(step * result.arm.config.tokens_per_step) for step in steps]
             curves[name] = Curve(
                 tokens,

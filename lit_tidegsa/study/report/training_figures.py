@@ -63,7 +63,7 @@ def losses(results: Results, metric: str, curves: dict[str, Curve]) -> Picture |
     caption = (
         "The mean over completed seeds, in a band from the lowest to the highest. "
         + ("The high losses of the first steps are off the top. " if cut else "")
-        + "A run stopped midway has not decayed its learning rate, so only a matched control compares equal budgets. "
+        + "Midway, the learning rate has not yet decayed, so a point there is not what a shorter run would reach. "
         + "Wall time includes the optimiser, leaves out scoring, and depends on the machine and its load."
     )
     return canvas.finished(figure, "loss", "Loss against tokens, FLOPs and wall time", caption)

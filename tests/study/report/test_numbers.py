@@ -110,6 +110,16 @@ def test_curves_follow_from_the_step(lab, known):
     assert curve.losses[-1] == pytest.approx(known.losses["wide"])
 
 
+def test_curves_fall_back_on_training_loss_where_validation_is_sparse(lab, known, monkeypatch):
+    def history(run_id, key, whole=lab.store.history):
+        return {step: value for step, value in whole(run_id, key).items() if key != "val/loss" or step == 40}
+
+    monkeypatch.setattr(lab.store, "history", history)
+    metric, curves = series.loss_curves(gather(known.study, lab.store), lab.store)
+    assert (metric, len(curves["dense"].losses)) == ("train/loss", 4)
+    assert curves["dense"].losses[-1] == pytest.approx(np.add(known.losses["dense"], 2))
+
+
 def test_rounding_never_changes_what_a_number_says():
     assert [notation.p_value(p) for p in (0.04996, 0.05, 0.00099, 0.0123)] == ["<0.05", "0.050", "<0.001", "0.012"]
     ratios = {1.0: "same", 1.00004: "+0.004%", 0.95: "-5.0%", 0.003: "×0.00300", 2.051: "×2.05", 1234.0: "×1,234"}

@@ -35,6 +35,14 @@ def test_every_table_and_figure_is_written(known):
     assert all(limit in report.text and limit in report.read("report.html") for limit in LIMITS)
 
 
+def test_the_table_link_leaves_out_tuning_and_other_sizes(lab, known):
+    (link,) = [line for line in known.report.text.splitlines() if "searchFilter" in line]
+    results, wanted = gather(known.study, lab.store), parse_qs(link.partition("?")[2])["searchFilter"][0]
+    found = MlflowClient(lab.store.uri).search_runs([results.experiment_id], wanted)
+    assert f"/experiments/{results.experiment_id}/runs" in link
+    assert {run.info.run_id for run in found} == set(linked_ids(known.report.text))
+
+
 def test_json_is_alone_and_imports_nothing_that_draws(lab, known):
     program = (
         "import sys; from lit_tidegsa.cli import main; code = main(sys.argv[1:]); "
@@ -119,7 +127,8 @@ def test_failed_and_unfinished_runs_are_shown_and_give_no_verdict(lab):
     }
     study = lab.run(lab.study(dict.fromkeys(outcomes)), outcomes)
     report = lab.publish(study)
-    assert "No arm is shown to be better" in report.text
+    assert "The study is unfinished: 10 of 15 final runs have ended. No arm is shown to be better" in report.text
+    assert "$^{3}$ slow has finished 1 of 3 seeds" in report.read("tables/comparisons.tex")
     assert "- unstable seed 1: diverged: train/loss is nan at step 7" in report.text
     assert "- broken seeds 0, 1, 2: crashed: <oom>" in report.text
     assert "slow has finished 1 of 3 seeds" in report.text
