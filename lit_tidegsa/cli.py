@@ -42,7 +42,7 @@ def main(arguments: list[str] | None = None) -> int:
         return options.run(options)
     except UserError as error:
         log.error(str(error))
-        return 2
+        return error.exit_code
     except KeyboardInterrupt:
         log.error("interrupted")
         return 130
@@ -135,7 +135,10 @@ def _prepare(arguments: list[str], as_json: bool) -> int:
     from lit_tidegsa.data.cache import prepare
     from lit_tidegsa.train.settings import parse_request
 
-    settings = parse_request(arguments).settings
+    request = parse_request(arguments)
+    if request.ckpt_path or request.print_config:
+        raise UserError("prepare takes a config, and neither ckpt_path nor print_config")
+    settings = request.settings
     with settings.naming_origins():
         corpus = prepare(settings.config().data)
     facts = {"documents": corpus.documents, "tokens": sum(corpus.tokens.values()), "fingerprint": corpus.fingerprint}
@@ -160,5 +163,6 @@ def _ui(options: argparse.Namespace) -> int:
         socket.create_server(("127.0.0.1", options.port)).close()
     except (OSError, OverflowError) as error:
         raise UserError(f"cannot listen on port {options.port} ({error}); choose another with --port") from None
-    print(f"MLflow UI: http://127.0.0.1:{options.port}  (Ctrl-C stops it)", flush=True)
+    page = f"http://127.0.0.1:{options.port}/#/experiments?workflowType=machine_learning"
+    print(f"MLflow UI: {page}  (Ctrl-C stops it)", flush=True)
     return store.serve(options.port)

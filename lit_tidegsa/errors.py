@@ -1,4 +1,4 @@
-"""The errors a user can mend. The command line prints them without a traceback and exits 2."""
+"""The errors a user can mend. The command line prints them without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """A mistake in a config, study or data file, or in a command."""
+
+    exit_code = 2
+
+
+class StoreError(UserError):
+    """MLflow cannot be reached or read. Unlike a mistake, this may pass."""
+
+    exit_code = 1
 
 
 class SettingError(UserError):

@@ -1,7 +1,6 @@
 """Frozen dataclasses that check themselves, and their conversion from and to plain data."""
 
 import dataclasses
-import functools
 import math
 import types
 import typing
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from lit_tidegsa.errors import SettingError, nearest
 
+_HINTS: dict[type, dict[str, Any]] = {}
 _BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
@@ -113,14 +113,11 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
-def _hints(cls: Any) -> dict[str, Any]:
-    return _field_types(cls)
-
-
-@functools.cache
-def _field_types(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+def _hints(cls: type[Section]) -> dict[str, Any]:
+    if cls not in _HINTS:
+        hints = typing.get_type_hints(cls)
+        _HINTS[cls] = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return _HINTS[cls]
 
 
 def _is_section(hint: Any) -> typing.TypeGuard[type[Section]]:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal, get_args
 
 from torch import nn
 
 from lit_tidegsa.errors import SettingError
 
-QUANTITIES = ("params", "lookup_params", "matrix_params", "flops_per_token", "train_flops", "state_size")
+Quantity = Literal["params", "lookup_params", "matrix_params", "flops_per_token", "train_flops", "state_size"]
+QUANTITIES = get_args(Quantity)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ def expand(study: Study) -> dict[str, Draft]:
             shared = shared.layered(read_yaml(path.parent / base), str(path.parent / base))
         except UserError as error:
             raise UserError(f"{path}: base: {error}") from None
+    shared = shared.layered({"mlflow": {"experiment": spec.name, "run_name": None}}, str(path))
     shared = _layered(shared, spec.set or {}, f"{path}, set")
     shared = _layered(shared, study.overrides, f"{path}, size {study.size}")
 

@@ -10,13 +10,15 @@ from typing import Any
 
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.files import digest
-from lit_tidegsa.study.plan import Arm, Plan, settings_key
+from lit_tidegsa.study.plan import Arm, Plan
 from lit_tidegsa.study.spec import Direction, TuneSpec
 from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.identity import settings_key
 from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run
 
 ROLE_TAG = "role"
 """`final`, `tuning`, `arm` (a parent) or `report`."""
+GROUP_TAG = "tidegsa.group"
 TUNED_TAG = "tidegsa.tuned"
 SEEDS_TAG = "tidegsa.seeds"
 """The study's seeds when the run was started."""
@@ -98,6 +100,15 @@ class Jobs:
             [self.spec.tune.to_dict(), list(self.spec.tune.space), self.spec.tuning_goal] if self.spec.tune else None
         )
         return digest([self._settings_key(arm, {}), self._data[arm.name] or arm.identity, tuning])
+
+    def seed_lists(self) -> set[tuple[int, ...]]:
+        """The study's `seeds` at each time that a final run of these arms, on any seed, was started."""
+        groups = {self.group(arm) for arm in self.plan.arms.values()}
+        own = [run for run in self._runs.values() if run.tags.get(GROUP_TAG) in groups and run.ending in RESULTS]
+        return {tuple(json.loads(run.tags[SEEDS_TAG])) for run in own if run.tags[ROLE_TAG] == "final"}
+
+    def fingerprint(self, arm: Arm) -> str | None:
+        return self._data[arm.name]
 
     def tuning(self, arm: Arm) -> list[Job]:
         if self.spec.tune is None:

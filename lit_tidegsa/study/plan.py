@@ -1,29 +1,24 @@
 """A study's plan: every arm's resolved config and costs, with its matches solved. It reads no data."""
 
-import ast
 import functools
-import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from lit_tidegsa.data.config import CORPUS_KEYS, DataConfig
 from lit_tidegsa.data.tokenizer import vocabulary_size
 from lit_tidegsa.errors import SettingError, UserError, nearest
 from lit_tidegsa.files import digest
 from lit_tidegsa.nn.decoder import costs_of, keys_read
-from lit_tidegsa.nn.mixers.lookup import mixer_class
 from lit_tidegsa.schema import alternatives
 from lit_tidegsa.study import matching
 from lit_tidegsa.study.arms import Draft, expand
-from lit_tidegsa.study.spec import Match, Study
+from lit_tidegsa.study.spec import Match, Study, usual_direction
 from lit_tidegsa.train import scores
 from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
+from lit_tidegsa.train.identity import ARCH, settings_key
 
 Costs = dict[str, int | float]
 
-_ARCH = "model.arch."
 _METRICS = [f"{split}/{name}" for split in ("val", "test") for name in scores.NAMES]
 _METRICS += [f"train/{name}" for name in ("loss", "lr", "grad_norm", "tokens", "flops", "seconds", "tokens_per_second")]
 
@@ -115,37 +110,10 @@ class Plan:
                 )
             if "swa" in arch.mixers and arch.window >= seq_len:
                 notes.append(f"{arm.name}: a window of {arch.window} covers all {seq_len} tokens, as attention does.")
+        spec = self.study.spec
+        if spec.metric in _METRICS and spec.direction != usual_direction(spec.metric):
+            notes.append(f"The study is set to {spec.direction} {spec.metric}, which is the reverse of the usual.")
         return notes
-
-
-def settings_key(config: RunConfig) -> str:
-    """Stands for the settings that decide a run's result, apart from its seed and its data.
-
-    Settings at their defaults are left out, so that a later release can add one without orphaning stored runs.
-    """
-    read, defaults = {_ARCH + key for key in keys_read(config.model.arch)}, _defaults()
-    aside = PLACEMENT_KEYS | {"seed_everything", *(f"data.{key}" for key in CORPUS_KEYS)}
-    settings = {
-        key: value
-        for key, value in config.flat().items()
-        if key not in aside
-        and (key in read or not key.startswith(_ARCH))
-        and repr(value) != repr(defaults.get(key))  # 1 step and a share of 1.0 are not the same.
-    }
-    return digest([settings, [_code(name) for name in config.model.arch.imported_mixers]])
-
-
-def _code(mixer: str) -> str:
-    """The module that defines a user's mixer, less its comments and layout."""
-    try:
-        return ast.unparse(ast.parse(inspect.getsource(sys.modules[mixer_class(mixer).__module__])))
-    except (OSError, TypeError):  # It was shipped without its source.
-        return ""
-
-
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    return RunConfig().flat()
 
 
 def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None] = lambda _: None) -> Plan:
@@ -176,7 +144,12 @@ def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None]
                 _check_against_study(arms[name], draft, study)
         return arms[name]
 
-    return Plan(study, {name: arm_of(name) for name in drafts}, baseline)
+    plan = Plan(study, {name: arm_of(name) for name in drafts}, baseline)
+    read = {ARCH + key for arm in arms.values() for key in keys_read(arm.config.model.arch)}
+    for key in spec.tune.space if spec.tune else ():
+        if key.startswith(ARCH) and key not in read:
+            raise UserError(f"{study.path}, tune.space: {key} has no effect on any arm's model")
+    return plan
 
 
 def _costs(config: RunConfig) -> Costs:
@@ -197,6 +170,10 @@ def _plan_arm(draft: Draft, targets: list[float], resolve: Callable[[RunConfig],
 
     keys, start = [match.vary for match in draft.matches], config.flat()
     for key in keys:
+        if key == f"{ARCH}vocab_size":
+            raise UserError(
+                f"{draft.origin}: match.vary: rows that no token uses control for nothing; vary another key"
+            )
         if type(start.get(key)) is not int and int not in alternatives(RunConfig.types().get(key)):
             raise UserError(f"{draft.origin}: match.vary: {key} is not a whole-number setting with a value to start at")
     goals = [
@@ -247,7 +224,7 @@ def _check_keys_read(draft: Draft, config: RunConfig) -> None:
     arch = config.model.arch
     read = keys_read(arch)
     for key in sorted(draft.own_keys):
-        if key.startswith(_ARCH) and key.removeprefix(_ARCH) not in read:
+        if key.startswith(ARCH) and key.removeprefix(ARCH) not in read:
             raise UserError(
                 f"{draft.origin}: {key} has no effect on this arm's model (mixers: {', '.join(arch.mixers)}; "
                 f"tide.banks: {arch.tide.banks}). Remove the key, or turn on the part that reads it"
@@ -270,7 +247,11 @@ def _check_against_study(arm: Arm, draft: Draft, study: Study) -> None:
         origin = f"{study.path}, tune.space"
         if key in draft.own_keys:
             raise UserError(f"{draft.origin}: {key} is also in tune.space, which would overwrite it; keep one")
-        if key in PLACEMENT_KEYS or key == "seed_everything" or key.removeprefix("data.") in CORPUS_KEYS:
+        if (
+            key in PLACEMENT_KEYS
+            or key.startswith(("seed_everything", "trainer.limit_"))
+            or key.removeprefix("data.") in CORPUS_KEYS
+        ):
             raise UserError(f"{origin}: {key} cannot be tuned")
         for value in dimension.extremes:
             draft.settings.layered({key: value}, origin).config()

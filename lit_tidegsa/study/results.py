@@ -1,16 +1,16 @@
 """What a study found, from MLflow alone."""
 
-import json
 import math
 import statistics
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from lit_tidegsa.errors import UserError, nearest
-from lit_tidegsa.study.jobs import SEEDS_TAG, Jobs, Trial, best_trial, data_tag, edges, noted_data
+from lit_tidegsa.study.jobs import Jobs, Trial, best_trial, data_tag, edges, noted_data
 from lit_tidegsa.study.plan import Arm, Plan, make_plan
 from lit_tidegsa.study.spec import Direction, Study
 from lit_tidegsa.study.stats import Finding, judge
+from lit_tidegsa.train.provenance import code_digest
 from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, Store
 
 SHOWN_COSTS = {"params": "params", "train_flops": "FLOPs", "state_size": "state"}
@@ -26,6 +26,7 @@ _CONDITIONS = {
     "sequence length": "data.seq_len",
     "code version": "version.code",
     "torch version": "version.torch",
+    "back end": "backend",
     "precision": "precision",
 }
 _FAILURES = (Ending.DIVERGED, Ending.CRASHED, Ending.EARLY)
@@ -131,15 +132,14 @@ def gather(study: Study, store: Store, metric: str | None = None, direction: Dir
 
     pairs = [(arms[arm], arms[against]) for arm, against in plan.pairs]
     differences = [{seed: a.values[seed] - b.values[seed] for seed in a.values if seed in b.values} for a, b in pairs]
-    obstacles = [_obstacle(a, b, len(spec.seeds), metric) for a, b in pairs]
-    findings = judge([list(one.values()) for one in differences], obstacles, direction == "minimize", margin)
+    findings = _findings(pairs, differences, metric, direction, margin, len(spec.seeds))
     comparisons = [
         Comparison(
             a.arm.name, b.arm.name, paired, finding, _ratios(a.arm, b.arm), _matched_on(a.arm, b.arm), _differs(a, b)
         )
         for (a, b), paired, finding in zip(pairs, differences, findings, strict=True)
     ]
-    cautions = _cautions(plan, arms, comparisons)
+    cautions = _cautions(jobs, arms, comparisons)
     return Results(plan, experiment_id, metric, direction, margin, arms, comparisons, cautions)
 
 
@@ -160,6 +160,27 @@ def _arm_result(jobs: Jobs, arm: Arm, metric: str) -> ArmResult:
     return ArmResult(arm, runs, values, failed, trials, best)
 
 
+def _findings(
+    pairs: list[tuple[ArmResult, ArmResult]],
+    differences: list[dict[int, float]],
+    metric: str,
+    direction: Direction,
+    margin: float | None,
+    seeds: int,
+) -> list[Finding]:
+    """Arms that run once between them make one comparison under several names, and none with each other."""
+    names = [(a.arm.identity, b.arm.identity) for a, b in pairs]
+    tested = [index for index, name in enumerate(names) if names.index(name) == index and name[0] != name[1]]
+    samples = [list(differences[index].values()) for index in tested]
+    obstacles = [_obstacle(*pairs[index], seeds, metric) for index in tested]
+    found = dict(zip(tested, judge(samples, obstacles, direction == "minimize", margin), strict=True))
+    same = "they are the same runs, so the differences do not vary"
+    return [
+        found.get(names.index(name)) or Finding(0.0 if paired else None, reason=same)
+        for name, paired in zip(names, differences, strict=True)
+    ]
+
+
 def _obstacle(a: ArmResult, b: ArmResult, seeds: int, metric: str) -> str | None:
     for one in (a, b):
         if one.failed:  # Pairing the survivors would flatter an unstable arm.
@@ -169,6 +190,10 @@ def _obstacle(a: ArmResult, b: ArmResult, seeds: int, metric: str) -> str | None
             return f"{one.arm.name} has finished {len(one.runs)} of {seeds} seeds"
         if len(one.values) < seeds:
             return f"not every run of {one.arm.name} logged {metric}"
+    runs, scored = [*a.runs.values(), *b.runs.values()], f"{metric.partition('/')[0]}/tokens"
+    same_data = len({run.params.get("data.fingerprint") for run in runs}) == 1
+    if same_data and scored != "train/tokens" and len({run.metrics.get(scored) for run in runs}) > 1:
+        return f"they were scored on different parts of the split: see {scored}"
     return None
 
 
@@ -193,13 +218,12 @@ def _differs(a: ArmResult, b: ArmResult) -> tuple[str, ...]:
     return tuple(name for name, values in seen.items() if len(values) > 1)
 
 
-def _cautions(plan: Plan, arms: dict[str, ArmResult], comparisons: list[Comparison]) -> list[str]:
-    spec, cautions = plan.study.spec, []
+def _cautions(jobs: Jobs, arms: dict[str, ArmResult], comparisons: list[Comparison]) -> list[str]:
+    plan, spec, cautions = jobs.plan, jobs.spec, _outdated(arms)
     for condition in _CONDITIONS:
         if affected := [f"{one.arm} and {one.against}" for one in comparisons if condition in one.differs_in]:
             cautions.append(f"The compared runs differ in {condition}: {'; '.join(affected)}.")
-    launched = {tuple(json.loads(run.tags[SEEDS_TAG])) for result in arms.values() for run in result.runs.values()}
-    if earlier := sorted(launched - {tuple(sorted(spec.seeds))}):
+    if earlier := sorted(jobs.seed_lists() - {tuple(sorted(spec.seeds))}):
         cautions.append(
             f"Seeds were added or removed after results could be seen (they were {list(earlier[0])}), "
             "so a false verdict is more likely than 5%."
@@ -211,3 +235,21 @@ def _cautions(plan: Plan, arms: dict[str, ArmResult], comparisons: list[Comparis
                 for edge in edges(spec.tune, result.trials, result.best)
             ]
     return cautions + plan.notes
+
+
+def _outdated(arms: dict[str, ArmResult]) -> list[str]:
+    """A run's key does not hold this package's code, or every upgrade would orphan every study."""
+    code, cautions = code_digest(), []
+    runs = [(name, result.arm, run) for name, result in arms.items() for run in result.runs.values()]
+    if names := dict.fromkeys(name for name, _, run in runs if run.tags.get("version.code", code) != code):
+        cautions.append(
+            f"Runs of {', '.join(names)} were trained by other code than is installed now. If the model or its "
+            "training has changed, give the study a new name, or delete those runs in MLflow, and sweep again."
+        )
+    if names := dict.fromkeys(
+        name
+        for name, arm, run in runs
+        if any(float(run.params.get(f"cost.{key}", cost)) != float(cost) for key, cost in arm.costs.items())
+    ):
+        cautions.append(f"The costs shown for {', '.join(names)} are not those that their runs logged.")
+    return cautions

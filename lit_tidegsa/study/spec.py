@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lit_tidegsa.errors import SettingError, UserError, nearest
+from lit_tidegsa.nn.costs import Quantity
 from lit_tidegsa.schema import Section, bounded
 from lit_tidegsa.yaml_io import read_yaml
 
 Direction = Literal["minimize", "maximize"]
-Quantity = Literal["params", "lookup_params", "matrix_params", "flops_per_token", "train_flops", "state_size"]
 
 _KEYS_A_SIZE_REPLACES = ("base", "seeds", "baseline", "arms", "tune", "margin")
+
+
+def usual_direction(metric: str) -> Direction:
+    return "maximize" if metric.endswith("tokens_per_second") else "minimize"
 
 
 @dataclass(frozen=True)
@@ -142,10 +146,8 @@ class StudySpec(Section):
 
     def direction_of(self, metric: str) -> Direction:
         """The study's own for its metric and that metric's twin in the other split; otherwise going by the name."""
-        name = metric.rpartition("/")[2]
-        if name == self.metric.rpartition("/")[2]:
-            return self.direction
-        return "maximize" if name == "tokens_per_second" else "minimize"
+        twins = metric.rpartition("/")[2] == self.metric.rpartition("/")[2]
+        return self.direction if twins else usual_direction(metric)
 
     @property
     def tuning_goal(self) -> tuple[str, Direction]:

@@ -1,5 +1,6 @@
 """The launcher: it does the runs that a plan lacks, a few at a time."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -11,9 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from lit_tidegsa.console import log, stderr
 from lit_tidegsa.data.batches import check_supply
 from lit_tidegsa.data.cache import corpus_key, prepare
-from lit_tidegsa.errors import SettingError, UserError
+from lit_tidegsa.errors import SettingError, StoreError, UserError
 from lit_tidegsa.study import search
-from lit_tidegsa.study.jobs import RESULTS, ROLE_TAG, SEEDS_TAG, TUNED_TAG, Job, Jobs, Trial, data_tag
+from lit_tidegsa.study.jobs import GROUP_TAG, RESULTS, ROLE_TAG, SEEDS_TAG, TUNED_TAG, Job, Jobs, Trial, data_tag
 from lit_tidegsa.study.plan import Plan
 from lit_tidegsa.study.workers import Share, Worker, claim, share_out, visible_gpus
 from lit_tidegsa.train.processes import StopRequest
@@ -23,6 +24,8 @@ _PRUNED_AT_TAG = "tidegsa.pruned_at"
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 1.0
 """How often to ask the store about running trials, and about jobs that another sweep holds."""
+_OUTAGE_SECONDS = 600
+"""How long to wait for the store once no run is training."""
 
 
 class Sweep:
@@ -41,6 +44,7 @@ class Sweep:
         self.journal = search.Journal(plan.study)
         self.running: dict[str, Worker] = {}
         self.failed: set[str] = set()
+        self._idle_since: float | None = None
 
     def run(self) -> int:
         """Returns the exit code. A run that diverged is a result; one that crashed is tried again by the next sweep."""
@@ -61,10 +65,9 @@ class Sweep:
         task = display.add_task("", total=self.plan.runs, completed=done)
         try:
             with stop.listening(), display:
-                while not stop.signal and self._fill():
+                while not stop.signal and self._turn(stop):
                     names = ", ".join(worker.job.name for worker in self.running.values())
-                    display.update(task, completed=self._done(), description=names or "waiting for another sweep")
-                    self._wait(stop)
+                    display.update(task, completed=self._done(), description=names)
                 if self.running:
                     log.info("Stopping: each run saves a checkpoint. Run the same command to go on")
                 self._stop_all()
@@ -79,16 +82,39 @@ class Sweep:
     def _done(self) -> int:
         return sum(map(self.jobs.has_result, self.jobs.known()))
 
+    def _turn(self, stop: StopRequest) -> bool:
+        """False when the sweep is over. While the store is down the runs go on, and the turn is taken again."""
+        try:
+            if self.running:
+                self._wait(stop)
+            more = not stop.signal and self._fill()
+        except StoreError as error:
+            if self._idle_since is None:
+                log.warning(f"{error}. Waiting for it")
+            if self._idle_since is None or any(worker.process.poll() is None for worker in self.running.values()):
+                self._idle_since = time.monotonic()
+            elif time.monotonic() - self._idle_since > _OUTAGE_SECONDS:
+                raise
+            time.sleep(_LOOK_SECONDS)
+            return True
+        self._idle_since = None
+        if more and not self.running:  # Another sweep holds all that is ready.
+            time.sleep(_LOOK_SECONDS)
+        return more
+
     def _fill(self) -> bool:
         """Start what can be started. False when nothing is left to do or to wait for."""
         ready = [job for job in self.jobs.ready() if job.key not in self.failed and job.key not in self.running]
         for job in ready:
             if self.free and (lock := claim(job, self.experiment)):
-                self.jobs.update(self.store.runs(self.experiment, job.key))
-                if self.jobs.has_result(job):  # Another sweep did it.
-                    lock.release()
-                else:
-                    self.running[job.key] = self._start(job, self.free.pop(), lock)
+                try:
+                    self.jobs.update(self.store.runs(self.experiment, job.key))
+                    if not self.jobs.has_result(job):  # Another sweep may have done it.
+                        self.running[job.key] = self._start(job, self.free[-1], lock)
+                        self.free.pop()
+                finally:
+                    if job.key not in self.running:
+                        lock.release()
         return bool(ready or self.running)
 
     def _wait(self, stop: StopRequest) -> None:
@@ -111,7 +137,8 @@ class Sweep:
             worker.process.terminate()
         for worker in list(self.running.values()):
             worker.process.wait()
-            self._finish(worker, stopping=True)
+            with contextlib.suppress(StoreError):  # The next sweep finds the run unfinished.
+                self._finish(worker, stopping=True)
 
     def _start(self, job: Job, share: Share, lock: filelock.BaseFileLock) -> Worker:
         run = self.jobs.run(job)
@@ -123,7 +150,7 @@ class Sweep:
         run_id = run.id if run else self._new_run(job)
         self.store.begin(run_id)
         self.journal.start(job, run_id)
-        return Worker(job, run_id, share, lock)
+        return Worker(job, run_id, self.jobs.fingerprint(job.arm), share, lock)
 
     def _new_run(self, job: Job) -> str:
         labels = {"arm": job.arm.name} | ({"size": self.plan.study.size} if self.plan.study.size else {})
@@ -138,6 +165,7 @@ class Sweep:
             ROLE_TAG: "final" if job.trial is None else "tuning",
             "seed": str(job.seed),
             STUDY_KEY_TAG: job.key,
+            GROUP_TAG: job.group,
             PARENT_TAG: parent,
             TUNED_TAG: json.dumps(job.tuned),
             SEEDS_TAG: json.dumps(sorted(self.spec.seeds)),
@@ -148,22 +176,20 @@ class Sweep:
 
     def _finish(self, worker: Worker, stopping: bool = False) -> None:
         job, code = worker.job, worker.process.returncode
+        run = self.store.run(worker.run_id)
+        if worker.pruned_at is not None:
+            self.store.log(worker.run_id, tags={_PRUNED_AT_TAG: str(worker.pruned_at)})
+            self.store.end(
+                worker.run_id, Ending.PRUNED, f"behind the median of earlier trials at step {worker.pruned_at}"
+            )
+        elif run is not None and run.ending is None:
+            how = f"killed by signal {-code}" if code < 0 else f"exit code {code}: {worker.last_words()}"
+            self.store.end(worker.run_id, Ending.STOPPED if stopping else Ending.CRASHED, how)
+        self.jobs.update(self.store.runs(self.experiment, job.key))
+        self._enter_in_journal(job)
         del self.running[job.key]
         self.free.append(worker.share)
-        try:
-            run = self.store.run(worker.run_id)
-            if worker.pruned_at is not None:
-                self.store.log(worker.run_id, tags={_PRUNED_AT_TAG: str(worker.pruned_at)})
-                self.store.end(
-                    worker.run_id, Ending.PRUNED, f"behind the median of earlier trials at step {worker.pruned_at}"
-                )
-            elif run is not None and run.ending is None:
-                how = f"killed by signal {-code}" if code < 0 else f"exit code {code}: {worker.last_words()}"
-                self.store.end(worker.run_id, Ending.STOPPED if stopping else Ending.CRASHED, how)
-            self.jobs.update(self.store.runs(self.experiment, job.key))
-            self._enter_in_journal(job)
-        finally:
-            worker.lock.release()
+        worker.lock.release()
         if stopping:
             return
         if code == 2:

@@ -12,7 +12,8 @@ import torch
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.study.jobs import Job
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.processes import PARENT_VARIABLE
+from lit_tidegsa.train.identity import settings_key
+from lit_tidegsa.train.processes import EXPECTED_VARIABLE, PARENT_VARIABLE, RUN_VARIABLE
 from lit_tidegsa.train.tracking import last_checkpoint, run_folder, runs_folder
 from lit_tidegsa.yaml_io import dump_yaml
 
@@ -29,9 +30,10 @@ class Share:
     def environment(self, config: RunConfig) -> dict[str, str]:
         on_gpu = self.gpus and config.trainer.accelerator != "cpu"
         ranks = config.trainer.device_count or (len(self.gpus) if on_gpu else 1)
-        threads = str(max(1, self.cores // ranks))
+        asked = os.environ.get("OMP_NUM_THREADS", "")
+        threads = str(max(1, min(self.cores // ranks, int(asked) if asked.isdecimal() else self.cores)))
         environment = {key: value for key, value in os.environ.items() if key not in _INHERITED_RANK}
-        environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads) | environment
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
         if self.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         if "SLURM_NTASKS" in environment:  # Otherwise Lightning waits for srun to start the other ranks.
@@ -75,7 +77,9 @@ def claim(job: Job, experiment_id: str) -> filelock.BaseFileLock | None:
 class Worker:
     """`lightning fit` on a job's resolved config, from its checkpoint if it has one."""
 
-    def __init__(self, job: Job, run_id: str, share: Share, lock: filelock.BaseFileLock) -> None:
+    def __init__(
+        self, job: Job, run_id: str, fingerprint: str | None, share: Share, lock: filelock.BaseFileLock
+    ) -> None:
         self.job, self.run_id, self.share, self.lock = job, run_id, share, lock
         self.pruned_at: int | None = None
         folder, config = run_folder(run_id), job.config
@@ -84,7 +88,8 @@ class Worker:
         command = [sys.executable, "-m", "lit_tidegsa", "fit", "--config", str(folder / "config.yaml")]
         if last_checkpoint(run_id).exists():
             command += ["--ckpt_path", str(last_checkpoint(run_id))]
-        environment = share.environment(config) | {"MLFLOW_RUN_ID": run_id, PARENT_VARIABLE: str(os.getpid())}
+        environment = share.environment(config) | {RUN_VARIABLE: run_id, PARENT_VARIABLE: str(os.getpid())}
+        environment[EXPECTED_VARIABLE] = f"{settings_key(config)} {fingerprint}"
         with self.log_path.open("ab") as output:
             # In its own session, Ctrl-C reaches it only through the sweep.
             self.process = subprocess.Popen(

@@ -97,6 +97,8 @@ class Recorder(Callback):
             if key.endswith("/loss") and not math.isfinite(value):
                 raise Halt(Ending.DIVERGED, f"{key} is {value} at step {self.step}", DIVERGED_EXIT_CODE)
         self.latest |= metrics
+        # For callbacks that monitor a metric.
+        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
         for logger in trainer.loggers:
             logger.log_metrics(metrics, self.step)
 
@@ -113,9 +115,11 @@ class Keeper(Callback):
         number = self.stop.signal
         if trainer.world_size > 1:
             number = int(trainer.strategy.reduce(torch.tensor(number, device=self.model.device), reduce_op="max"))
-        if number:
+        due = self.recorder.step % self.model.config.trainer.validation_steps == 0  # Even with validation turned off.
+        if number or (due and trainer.global_step):
             self.recorder.log_training(trainer)
             self._save(trainer)
+        if number:
             raise Halt(Ending.STOPPED, f"{signal.Signals(number).name} at step {trainer.global_step}", 128 + number)
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:

@@ -5,8 +5,9 @@ import logging
 import os
 
 from lit_tidegsa.console import log
+from lit_tidegsa.errors import UserError
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.processes import PARENT_VARIABLE, StopRequest, die_with_parent
+from lit_tidegsa.train.processes import EXPECTED_VARIABLE, PARENT_VARIABLE, StopRequest, die_with_parent
 from lit_tidegsa.train.settings import Request, parse_request
 from lit_tidegsa.yaml_io import dump_yaml
 
@@ -34,29 +35,45 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     from lit_tidegsa.nn.decoder import costs_of
     from lit_tidegsa.train import resume
     from lit_tidegsa.train.checkpoint import read_checkpoint
+    from lit_tidegsa.train.identity import settings_key
 
     training = command == "fit"
     saved = read_checkpoint(request.ckpt_path) if request.ckpt_path else None
-    settings = resume.on_top_of(saved, request.settings) if saved else request.settings
+    settings = resume.on_top_of(saved, request.settings, training) if saved else request.settings
     config = settings.config()
+    if request.print_config:
+        return _print_config(command, config, request.forwarded)
     with settings.naming_origins():
         config = config.resolved(config.model.arch.vocab_size or vocabulary_size(config.data.tokenizer))
-        if request.print_config:
-            print(dump_yaml(config.to_dict()), end="")
-            return 0
         if saved:
             resume.check_settings(saved, config, training)
         costs = costs_of(config.model.arch, config.data.seq_len, config.tokens)
         config.resolved(vocabulary_size(config.data.tokenizer))  # Refuses a vocabulary that is too small.
         corpus = prepare(config.data)
         if saved:
-            resume.check_data(saved, corpus, training)
+            resume.check_data(saved, config, corpus, training)
+        if os.environ.get(EXPECTED_VARIABLE) not in (None, f"{settings_key(config)} {corpus.fingerprint}"):
+            raise UserError("its data or its mixer's code changed after the sweep began; start the sweep again")
         if training:
             check_supply(corpus, config.data, config.trainer.max_steps)
         elif not saved:
             log.warning("there is no --ckpt_path, so these are the scores of an untrained model")
+    if config.trainer.default_root_dir:
+        log.warning(
+            "trainer.default_root_dir moves only what your own loggers and profilers write; runs go to ./mlruns"
+        )
     log.info(f"{costs['params']:,} parameters, {costs['flops_per_token']:,.0f} FLOPs a token")
 
     from lit_tidegsa.train.session import run
 
     return run(command, config, corpus, saved, request.forwarded, stop)
+
+
+def _print_config(command: str, config: RunConfig, flags: list[str]) -> int:
+    """Nulls stay null, so that in an edited copy they still follow the width and the depth."""
+    if flags:
+        from lit_tidegsa.train.lightning_cli import Cli
+
+        config = config.updated(Cli(command, config, flags).objects())
+    print(dump_yaml(config.to_dict()), end="")
+    return 0

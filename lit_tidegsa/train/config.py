@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
@@ -129,6 +130,8 @@ class TrainerConfig(Section):
             )
         if isinstance(self.strategy, str) and self.strategy not in _STRATEGIES:
             raise SettingError("strategy", f"expected one of {', '.join(_STRATEGIES)}, got {self.strategy!r}")
+        if isinstance(self.max_time, str) and not re.fullmatch(r"\d+(:\d+){3}", self.max_time):
+            raise SettingError("max_time", f"expected DD:HH:MM:SS, got {self.max_time!r}")
         if self.device_count == 0:
             raise SettingError("devices", f"expected auto, a count or a list of GPU numbers, got {self.devices!r}")
         for key in ("val_check_interval", "limit_val_batches", "limit_test_batches"):

@@ -1,5 +1,6 @@
 """LightningCLI: it builds the Trainer and the objects that a config names, and writes the help."""
 
+import atexit
 import json
 import logging
 import subprocess
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from jsonargparse import ArgumentError, set_parsing_settings
 from lightning import Callback, Trainer
+from lightning.fabric.utilities.distributed import _destroy_dist_connection
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -18,6 +21,7 @@ from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.train.callbacks import AtomicCheckpointIO
 from lit_tidegsa.train.config import OBJECT_KEYS, MlflowConfig, ModelConfig, RunConfig, TrainerConfig
+from lit_tidegsa.train.module import TextData
 
 for _name in ("lightning.pytorch", "lightning.fabric"):
     logging.getLogger(_name).setLevel(logging.WARNING)
@@ -71,10 +75,14 @@ class Cli(LightningCLI):
         parsed = json.loads(self.parser.dump(self.config, format="json", skip_unset=False))["trainer"]
         return {f"trainer.{key}": parsed[key] for key in OBJECT_KEYS}
 
-    def make_trainer(self, settings: TrainerConfig, record: Logger, callbacks: list[Callback]) -> Trainer:
+    def make_trainer(
+        self, settings: TrainerConfig, record: Logger, callbacks: list[Callback], data: TextData
+    ) -> Trainer:
         given = self.config_init.trainer
         others = [logger for logger in _as_list(given.logger) if isinstance(logger, Logger)]
         callbacks = [*callbacks, *_as_list(given.callbacks)]
+        if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks):
+            raise UserError(f"trainer.callbacks: {TrainerConfig.fixed['accumulate_grad_batches'][1]}")
         on_gpu = torch.cuda.is_available()
         try:
             trainer = self.instantiate_trainer(
@@ -85,9 +93,8 @@ class Cli(LightningCLI):
                 plugins=[AtomicCheckpointIO(), *_as_list(given.plugins)],
                 default_root_dir=settings.default_root_dir or record.save_dir,
                 val_check_interval=settings.validation_steps,
-                # One batch and a share of 1.0 must stay apart, and the parser makes both a float.
-                limit_val_batches=settings.limit_val_batches,
-                limit_test_batches=settings.limit_test_batches,
+                limit_val_batches=data.batches_to_score("val", settings.limit_val_batches),
+                limit_test_batches=data.batches_to_score("test", settings.limit_test_batches),
                 check_val_every_n_epoch=None,
                 use_distributed_sampler=False,
                 enable_checkpointing=any(type(one).__name__.endswith("Checkpoint") for one in callbacks),
@@ -121,11 +128,16 @@ class Ranks(Callback):
         self.processes += watched
         watched.clear()
 
-    def finish(self, trainer: Trainer, patience: float) -> None:
+    def finish(self, trainer: Trainer, crashed: bool) -> None:
+        """On NCCL, leaving the process group is a collective, which Lightning would do at exit: after this wait."""
         self.take_over(trainer)
+        if crashed:
+            atexit.unregister(_destroy_dist_connection)
+        elif torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
         for process in self.processes:
             try:
-                process.wait(patience)
+                process.wait(0 if crashed else 60)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()

@@ -5,6 +5,7 @@ in steps, no checkpoint falls inside an accumulation, and the batch need not div
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -108,8 +109,6 @@ class LanguageModel(lightning.LightningModule):
         nats, tokens = self.summed(self._sums).tolist()
         found = scores.summarise(nats, tokens, self.corpus.tokens[split], self.corpus.text_bytes[split])
         self.scores = {f"{split}/{name}": value for name, value in found.items()}
-        # For callbacks that monitor a metric. Every rank has the same value, so any reduction keeps it.
-        self.log_dict(self.scores, logger=False, sync_dist=True, reduce_fx="max")
 
     on_test_epoch_start = on_validation_epoch_start
     test_step = validation_step
@@ -125,6 +124,12 @@ class TextData(lightning.LightningDataModule):
     def _place(self) -> tuple[int, int]:
         assert self.trainer is not None
         return self.trainer.global_rank, self.trainer.world_size
+
+    def batches_to_score(self, split: str, limit: int | float | None) -> int | None:
+        """A share of a split as a count, rounded up: Lightning refuses, after training, one that rounds to none."""
+        if not isinstance(limit, float):
+            return limit
+        return math.ceil(limit * len(HeldOutBatches(self.corpus, self.config.data, split)))
 
     def train_dataloader(self) -> Iterator[Batch]:
         assert self.trainer is not None

@@ -10,6 +10,10 @@ from types import FrameType
 
 PARENT_VARIABLE = "TIDEGSA_PARENT_PID"
 """Set by a sweep for its runs, and by rank 0 for the other ranks."""
+RUN_VARIABLE = "TIDEGSA_RUN_ID"
+"""Set by a sweep: the MLflow run that it made for this process."""
+EXPECTED_VARIABLE = "TIDEGSA_EXPECTED"
+"""Set by a sweep: the settings key and data fingerprint under which it will file the result."""
 
 
 def die_with_parent() -> None:

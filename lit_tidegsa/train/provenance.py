@@ -21,7 +21,7 @@ def provenance(device: torch.device, world_size: int) -> dict[str, str]:
     for library in _LIBRARIES:
         for found in metadata.distributions(name=library):
             tags.setdefault(f"version.{library}", found.version)
-    tags["version.code"] = _code_digest()
+    tags["version.code"] = code_digest()
     if commit := _commit():
         tags["mlflow.source.git.commit"] = commit
     if device.type == "cuda":
@@ -31,7 +31,7 @@ def provenance(device: torch.device, world_size: int) -> dict[str, str]:
     return tags | {"hardware.ranks": str(world_size), "hardware.threads": str(torch.get_num_threads())}
 
 
-def _code_digest() -> str:
+def code_digest() -> str:
     """Of the source that computes a run. Unlike the commit, it sees uncommitted edits and ignores edits to docs."""
     files = sorted(path for part in ("ops", "nn", "data", "train") for path in (_PACKAGE / part).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]

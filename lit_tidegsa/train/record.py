@@ -5,16 +5,21 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+import filelock
 from lightning.pytorch.loggers import Logger
 
 from lit_tidegsa.console import log
 from lit_tidegsa.data.corpus import Corpus
+from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.resume import changes
-from lit_tidegsa.train.spool import Spool
+from lit_tidegsa.train.processes import RUN_VARIABLE
+from lit_tidegsa.train.resume import changes, deciding_settings
+from lit_tidegsa.train.spool import Spool, last_logged_step
 from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run, Store, clean_key, param_text, runs_folder
 from lit_tidegsa.yaml_io import dump_yaml
+
+_CHANGED_AT = "settings_changed_at_step"
 
 
 class Record(Logger):
@@ -24,6 +29,7 @@ class Record(Logger):
         super().__init__()
         self.run_id = uuid.uuid4().hex
         self._spool: Spool | None = None
+        self._lock: filelock.BaseFileLock | None = None
 
     @property
     def save_dir(self) -> str:
@@ -56,12 +62,19 @@ class Record(Logger):
             self.run_id = store.new_run(store.experiment(config.mlflow.experiment), name, origin)
         else:
             self.run_id = run.id
+        self._lock = filelock.FileLock(runs_folder() / "locks" / f"{self.run_id}.lock")
+        try:
+            self._lock.acquire(timeout=5)
+        except filelock.Timeout:
+            raise UserError(f"another process is training run {self.run_id}; wait for it, or stop it") from None
         store.begin(self.run_id)
         self._spool = Spool(store, self.run_id)
 
         params = config.flat() | {f"cost.{name}": value for name, value in costs.items()}
         params |= {"data.fingerprint": corpus.fingerprint, "data.tokenizer_fingerprint": corpus.tokenizer_fingerprint}
         params |= {f"data.{split}_tokens": count for split, count in corpus.tokens.items()}
+        if run and saved and changes(saved, config):
+            params[_CHANGED_AT] = saved.step
         store.log(self.run_id, _new_params(params, run), {**_with_earlier(tags, run), "tidegsa.command": command})
         store.log_text(self.run_id, "config.yaml", dump_yaml(config.to_dict()))
         if definition := corpus.tokenizer_definition:
@@ -78,28 +91,32 @@ class Record(Logger):
     def close(self, ending: Ending, cause: str = "") -> bool:
         """Say how the run ended. False if MLflow is out of reach, and so lacks some of the run."""
         spool, self._spool = self._spool, None
-        if spool is None:
-            return True
-        if not spool.close():
-            log.error(f"MLflow lacks the metrics in {spool.path}. Resume the run from its checkpoint to send them")
+        try:
+            if spool is not None:
+                if not spool.close():
+                    raise StoreError(f"MLflow lacks the metrics in {spool.path}")
+                spool.store.end(self.run_id, ending, cause)
+        except StoreError as error:
+            log.error(f"{error}. Resume the run from its checkpoint to complete its record")
             return False
-        spool.store.end(self.run_id, ending, cause)
+        finally:
+            if self._lock is not None:
+                self._lock.release()
         return True
 
 
 def _run_to_continue(store: Store, config: RunConfig, saved: Saved | None) -> Run | None:
-    """The run that a sweep made for this process, or the checkpoint's, unless that would rewrite its results."""
-    if given := os.environ.get("MLFLOW_RUN_ID"):
+    """The run that a sweep made for this process; or the checkpoint's, if every row in it would stay true."""
+    if given := os.environ.get(RUN_VARIABLE):
         return store.run(given)
     run = store.run(saved.run_id) if saved else None
-    if run is None or saved is None:
+    if run is None or saved is None or STUDY_KEY_TAG in run.tags:
         return None
-    if not changes(saved, config):
-        planned = _latest(run, "trainer.max_steps")
-        return run if planned in (None, str(config.trainer.max_steps)) else None
-    finished_at = max(store.history(run.id, "train/loss"), default=0) if run.ending == Ending.COMPLETED else 0
-    extends = finished_at <= saved.step < config.trainer.max_steps
-    return run if extends and STUDY_KEY_TAG not in run.tags else None
+    settings = deciding_settings(config)
+    as_last_time = all(_latest(run, clean_key(key)) in (None, param_text(value)) for key, value in settings.items())
+    if as_last_time and (not changes(saved, config) or _latest(run, _CHANGED_AT) == str(saved.step)):
+        return run
+    return run if last_logged_step(store, run.id) <= saved.step < config.trainer.max_steps else None
 
 
 def _resumes(run: Run) -> int:

@@ -2,18 +2,21 @@
 
 from typing import Any
 
+from lit_tidegsa.console import log
 from lit_tidegsa.data.config import CORPUS_KEYS
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import UserError
+from lit_tidegsa.nn.decoder import keys_read
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import OBJECT_KEYS, PLACEMENT_KEYS, RunConfig
+from lit_tidegsa.train.identity import ARCH
 from lit_tidegsa.train.settings import Settings
 
 _OBJECTS = {f"trainer.{key}" for key in OBJECT_KEYS}
-_FIXED_BY_WEIGHTS = ("model.arch.",)
+_FIXED_BY_WEIGHTS = (ARCH,)
 _FIXED_BY_TRAINING = (
     "seed_everything",
-    "model.arch.",
+    ARCH,
     "model.optim.",
     "data.",
     "trainer.precision",
@@ -21,7 +24,7 @@ _FIXED_BY_TRAINING = (
 )
 
 
-def on_top_of(saved: Saved, given: Settings) -> Settings:
+def on_top_of(saved: Saved, given: Settings, training: bool) -> Settings:
     """The checkpoint's settings under those given. It never chooses the devices, nor any code to import."""
     foreign = saved.config.model.arch.imported_mixers
     if foreign and "model.arch.mixers" not in given.values:
@@ -30,25 +33,31 @@ def on_top_of(saved: Saved, given: Settings) -> Settings:
             "If you trust that code, state model.arch.mixers in a config or flag"
         )
     left_out = (PLACEMENT_KEYS | _OBJECTS) - {"data.micro_batch_size", "mlflow.experiment"}
+    if not training:
+        left_out |= {"trainer.limit_val_batches", "trainer.limit_test_batches"}
     kept = {key: value for key, value in saved.config.flat().items() if key not in left_out}
     return Settings(kept | given.values, dict.fromkeys(kept, str(saved.path)) | given.origins)
 
 
+def deciding_settings(config: RunConfig) -> dict[str, Any]:
+    """Less those that place a run, and those of the data, which are compared by their fingerprint instead."""
+    aside = PLACEMENT_KEYS | {f"data.{key}" for key in CORPUS_KEYS}
+    return {key: value for key, value in config.flat().items() if key not in aside}
+
+
 def changes(saved: Saved, config: RunConfig) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each setting that differs. The data are compared by their fingerprints instead."""
-    old, new = saved.config.flat(), config.flat()
-    ignored = PLACEMENT_KEYS | {f"data.{key}" for key in CORPUS_KEYS}
-    return {
-        key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and key not in ignored
-    }
+    """The old and new value of each setting that differs."""
+    old, new = deciding_settings(saved.config), deciding_settings(config)
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def check_settings(saved: Saved, config: RunConfig, training: bool) -> None:
     fixed = _FIXED_BY_TRAINING if training else _FIXED_BY_WEIGHTS
+    read = {ARCH + key for arch in (saved.config.model.arch, config.model.arch) for key in keys_read(arch)}
     conflicts = [
         f"{key} is {old!r} in the checkpoint, not {new!r}"
         for key, (old, new) in changes(saved, config).items()
-        if key.startswith(fixed)
+        if key.startswith(fixed) and (key in read or not key.startswith(ARCH))
     ]
     if conflicts:
         raise UserError(
@@ -59,16 +68,28 @@ def check_settings(saved: Saved, config: RunConfig, training: bool) -> None:
         raise UserError(f"{saved.path}: is at step {saved.step}, past trainer.max_steps = {config.trainer.max_steps}")
 
 
-def check_data(saved: Saved, corpus: Corpus, training: bool) -> None:
-    if corpus.tokenizer_fingerprint != saved.tokenizer_fingerprint and not training:
-        raise UserError(
-            f"{saved.path}: was trained with another tokenizer, so the ids would mean other text. "
-            "Set data.tokenizer to the one it used; a trained one is the tokenizer.json among its run's artifacts"
-        )
-    if corpus.fingerprint != saved.data_fingerprint and training:
-        was = saved.config.data
+def check_data(saved: Saved, config: RunConfig, corpus: Corpus, training: bool) -> None:
+    was = saved.config.data
+    if corpus.fingerprint == saved.data_fingerprint:
+        return
+    if training:
         raise UserError(
             f"{saved.path}: was trained on other tokens (fingerprint {saved.data_fingerprint}, from data.source "
             f"{was.source} and data.tokenizer {was.tokenizer}) than these ({corpus.fingerprint}). "
             "Restore the data, or start a new run without --ckpt_path"
         )
+    if corpus.tokenizer_fingerprint != saved.tokenizer_fingerprint:
+        raise UserError(
+            f"{saved.path}: was trained with another tokenizer, so the ids would mean other text. "
+            "Set data.tokenizer to the one it used; a trained one is the tokenizer.json among its run's artifacts"
+        )
+    for key in ("max_eval_bytes", "text_unit", "max_tokens"):
+        if config.data.source == was.source and getattr(config.data, key) != getattr(was, key):
+            raise UserError(
+                f"{saved.path}: data.{key} was {getattr(was, key)!r} in training. Another value splits {was.source} "
+                "anew, so that text the model trained on could be scored as held out; leave it as it was"
+            )
+    log.warning(
+        f"these are not the tokens that {saved.path} was trained and scored on, "
+        "and nothing checks that their held-out text was kept out of its training"
+    )

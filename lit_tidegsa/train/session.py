@@ -35,14 +35,15 @@ def run(
     if saved is None:
         initialise(decoder, config.seed_everything)
     else:
-        decoder.load_state_dict(saved.weights)
+        decoder.to(torch.float64 if config.trainer.precision == "64-true" else None).load_state_dict(saved.weights)
     step = saved.step if saved else 0
     costs = count_costs(decoder, config.data.seq_len, config.tokens if command == "fit" else _trained_tokens(saved))
     model = LanguageModel(decoder, config, corpus, saved.token_counts.clone() if saved else torch.tensor(corpus.counts))
 
     record, ranks, recorder = Record(), Ranks(), Recorder(model, costs["flops_per_token"], step)
     callbacks: list[Callback] = [ranks, recorder, Keeper(recorder, record, stop)]
-    trainer = cli.make_trainer(config.trainer, record, callbacks)
+    data = TextData(config, corpus)
+    trainer = cli.make_trainer(config.trainer, record, callbacks, data)
     if trainer.is_global_zero and config.trainer.enable_progress_bar is not False:
         trainer.callbacks.append(Display(recorder))  # type: ignore[attr-defined]
 
@@ -54,7 +55,7 @@ def run(
                 tags = provenance(trainer.strategy.root_device, trainer.world_size)
                 tags |= {"backend": decoder.backend, "precision": str(trainer.precision)}
                 record.open(command, config, corpus, saved, costs, tags)
-            _stages(command, trainer, recorder, TextData(config, corpus), saved)
+            _stages(command, trainer, recorder, data, saved)
             cut_short = command == "fit" and recorder.step < config.trainer.max_steps
             ending, exit_code = Ending.EARLY if cut_short else Ending.COMPLETED, 0
             cause = f"a callback or trainer.max_time ended it at step {recorder.step}" if cut_short else ""
@@ -66,7 +67,7 @@ def run(
         finally:
             del os.environ[PARENT_VARIABLE]
             recorded = record.close(ending, cause)
-            ranks.finish(trainer, patience=0 if ending == Ending.CRASHED else 60)
+            ranks.finish(trainer, crashed=ending == Ending.CRASHED)
 
     if trainer.is_global_zero:
         _conclude(ending, cause, recorder, record)

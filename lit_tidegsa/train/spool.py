@@ -5,12 +5,25 @@ import json
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from lit_tidegsa.console import log
 from lit_tidegsa.train.tracking import Row, Store, clean_key, run_folder, without_passwords
 
 _SECONDS_BETWEEN_SHIPMENTS = 2.0
+_FILE_NAME = "unsent.jsonl"
+
+
+def last_logged_step(store: Store, run_id: str) -> int:
+    """The furthest that a run has trained, by the rows in MLflow and those that wait for it."""
+    return max([0, *store.history(run_id, "train/loss"), *(row.step for row in _unsent(run_id))])
+
+
+def _unsent(run_id: str) -> Iterator[Row]:
+    with contextlib.suppress(FileNotFoundError), (run_folder(run_id) / _FILE_NAME).open() as file:
+        for line in file:
+            with contextlib.suppress(json.JSONDecodeError):  # A kill may have cut it short.
+                yield Row(*json.loads(line))
 
 
 class Spool:
@@ -18,16 +31,14 @@ class Spool:
 
     def __init__(self, store: Store, run_id: str) -> None:
         self.store, self.run_id = store, run_id
-        self.path = run_folder(run_id) / "unsent.jsonl"
+        self.path = run_folder(run_id) / _FILE_NAME
         self.path.parent.mkdir(parents=True, exist_ok=True)
         run = store.run(run_id)
         self._logged = {(key, step) for key in (run.metrics if run else ()) for step in store.history(run_id, key)}
         self._waiting: list[Row] = []
-        self._file = self.path.open("a+")
-        self._file.seek(0)
-        for line in self._file:
-            with contextlib.suppress(json.JSONDecodeError):  # A kill may have cut it short.
-                self._admit(Row(*json.loads(line)))
+        for row in _unsent(run_id):
+            self._admit(row)
+        self._file = self.path.open("a")
         self._file.write("\n")
         self._failure: Exception | None = None
         self._closing = threading.Event()

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import filelock
 
-from lit_tidegsa.errors import UserError
+from lit_tidegsa.errors import StoreError, UserError
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default takes minutes to report a wrong address.
@@ -133,7 +133,8 @@ class Store:
             return found[0]
 
     def tag_experiment(self, experiment_id: str, key: str, value: str) -> None:
-        self._client.set_experiment_tag(experiment_id, key, value)
+        with self._explained():
+            self._client.set_experiment_tag(experiment_id, key, value)
 
     def new_run(self, experiment_id: str, name: str, tags: Mapping[str, str]) -> str:
         with self._explained():
@@ -143,7 +144,8 @@ class Store:
     def new_folder_run(self, experiment_id: str, name: str, tags: Mapping[str, str]) -> str:
         """A run that trains nothing, and only holds other runs or files."""
         run_id = self.new_run(experiment_id, name, tags)
-        self._client.set_terminated(run_id)
+        with self._explained():
+            self._client.set_terminated(run_id)
         return run_id
 
     def run(self, run_id: str) -> Run | None:
@@ -171,30 +173,33 @@ class Store:
 
     def history(self, run_id: str, key: str) -> dict[int, float]:
         """A metric's values by step, in order."""
-        return dict(sorted((metric.step, metric.value) for metric in self._client.get_metric_history(run_id, key)))
+        with self._explained():
+            return dict(sorted((metric.step, metric.value) for metric in self._client.get_metric_history(run_id, key)))
 
     def log(self, run_id: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, str] | None = None) -> None:
-        self._client.log_batch(
-            run_id,
-            params=[entities.Param(clean_key(key), param_text(value)) for key, value in (params or {}).items()],
-            tags=[entities.RunTag(clean_key(key), value[:5000]) for key, value in (tags or {}).items()],
-        )
+        named = [entities.Param(clean_key(key), param_text(value)) for key, value in (params or {}).items()]
+        labels = [entities.RunTag(clean_key(key), value[:5000]) for key, value in (tags or {}).items()]
+        with self._explained():
+            self._client.log_batch(run_id, params=named, tags=labels)
 
     def log_rows(self, run_id: str, rows: Sequence[Row]) -> None:
         self._client.log_batch(run_id, metrics=[entities.Metric(*row) for row in rows])
 
     def log_text(self, run_id: str, name: str, text: str) -> None:
-        self._client.log_text(run_id, text, name)
+        with self._explained():
+            self._client.log_text(run_id, text, name)
 
     def log_folder(self, run_id: str, folder: Path) -> None:
         self._client.log_artifacts(run_id, str(folder))
 
     def begin(self, run_id: str) -> None:
         self.log(run_id, tags={ENDED_TAG: "not-yet", CAUSE_TAG: ""})
-        self._client.update_run(run_id, status="RUNNING")
+        with self._explained():
+            self._client.update_run(run_id, status="RUNNING")
 
     def end(self, run_id: str, ending: Ending, cause: str = "") -> None:
-        self._client.set_terminated(run_id, _STATUS.get(ending, "FAILED"))
+        with self._explained():
+            self._client.set_terminated(run_id, _STATUS.get(ending, "FAILED"))
         self.log(run_id, tags={ENDED_TAG: ending.value, CAUSE_TAG: cause})
 
     @property
@@ -219,7 +224,7 @@ class Store:
         try:
             yield
         except (MlflowException, sqlite3.Error) as error:
-            raise UserError(f"the MLflow store at {self.address}: {without_passwords(str(error))}") from None
+            raise StoreError(f"the MLflow store at {self.address}: {without_passwords(str(error))}") from None
 
 
 def clean_key(key: str) -> str:

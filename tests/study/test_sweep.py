@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -13,11 +14,11 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from scipy import stats
 
 from lit_tidegsa.data.batches import TrainingBatches
-from lit_tidegsa.errors import UserError
+from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.study import workers
 from lit_tidegsa.train.command import main as train
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.processes import PARENT_VARIABLE
+from lit_tidegsa.train.processes import PARENT_VARIABLE, RUN_VARIABLE
 
 ARMS = {"dense": {}, "tide": {"set": {"model.arch.tide.banks": 2}}}
 CONTROL = {"match": {"arm": "tide", "equal": "params", "vary": "model.arch.mlp_hidden"}}
@@ -29,12 +30,15 @@ def sweep(project, monkeypatch):
     """Writes a study, sweeps it, and returns the names of the runs that were trained."""
     started = []
 
-    def popen(command, env, **_):
+    def popen(command, env, stdout, **_):
         del env[PARENT_VARIABLE]
-        started.append(env["MLFLOW_RUN_ID"])
+        started.append(env[RUN_VARIABLE])
         with mock.patch.dict(os.environ, env):
             try:
                 code = train("fit", command[command.index("fit") + 1 :])
+            except UserError as error:
+                stdout.write(f"error: {error}".encode())
+                code = error.exit_code
             except RuntimeError:
                 code = 1
         return SimpleNamespace(returncode=code, **dict.fromkeys(("poll", "wait", "terminate", "kill"), lambda: code))
@@ -117,7 +121,7 @@ def test_only_what_is_missing_runs_and_an_edit_never_meets_old_results(project, 
     assert "Seeds were added" in report(project)["cautions"][0]
     assert sweep(ARMS | {"tide": {"set": {"model.arch.tide.banks": 3}}}) == ["tide seed 0", "tide seed 1"]
     assert report(project)["arms"]["tide"]["values"] != first["arms"]["tide"]["values"]
-    assert sweep() == [] and report(project) == first
+    assert sweep() == [] and report(project)["comparisons"] == first["comparisons"]
 
     project.client.delete_run(first["arms"]["tide"]["run_ids"]["1"])
     assert status(project) == "3 done, 0 running, 0 failed, 1 left"
@@ -134,7 +138,56 @@ def test_editing_a_users_mixer_runs_its_arm_again(project, sweep, monkeypatch):
     arms = {"mine": {"set": {"model.arch.mixers": ["edited_mixer.Mine"]}}}
     for text, runs in [(code, 1), (f"# A comment.\n{code}", 0), (code.replace("1", "22"), 1)]:
         project.write("edited_mixer.py", text)
+        monkeypatch.delitem(sys.modules, "edited_mixer", raising=False)  # As in a new process.
         assert len(sweep(arms, seeds=[0])) == runs
+
+
+def test_data_that_change_during_a_sweep_stop_it(project, sweep, monkeypatch):
+    get = TrainingBatches.get
+
+    def edit(*arguments):
+        project.write("corpus.jsonl", Path("corpus.jsonl").read_text().replace("a", "b"))
+        return get(*arguments)
+
+    monkeypatch.setattr(TrainingBatches, "get", edit)
+    sweep({"dense": {}}, code=2)
+    assert list(report(project)["arms"]["dense"]["values"]) == ["0"]
+
+
+def test_other_seeds_and_other_code_are_cautioned(project, sweep, monkeypatch):
+    sweep({"dense": {}}, seeds=[0])
+    sweep({"dense": {}}, seeds=[7])
+    monkeypatch.setattr("lit_tidegsa.study.results.code_digest", lambda: "edited")
+    code, seeds = report(project)["cautions"]
+    assert "other code than is installed" in code and "they were [0]" in seeds
+
+
+def test_copies_of_an_arm_do_not_weigh_on_the_correction(project, sweep):
+    assert len(sweep(ARMS | {"dense-again": {}, "tide-again": ARMS["tide"]})) == 4
+    tide, dense_again, tide_again = report(project)["comparisons"]
+    assert tide["p_adjusted"] == tide["p"] == tide_again["p_adjusted"]
+    assert (dense_again["diff"], dense_again["verdict"]) == (0, "inconclusive")
+
+
+def test_arms_scored_on_different_text_are_not_compared(project, sweep):
+    sweep({"a": {}, "b": {"set": {"data.batch_size": 10}}}, set={"trainer.limit_test_batches": 1})
+    (comparison,) = report(project)["comparisons"]
+    assert comparison["ci"] is None and "different parts" in comparison["reason"]
+
+
+def test_the_launcher_waits_out_a_store_that_is_down(project, sweep, monkeypatch):
+    from lit_tidegsa.study.sweep import Sweep
+
+    for name in ("_start", "_enter_in_journal"):
+        real, failures = getattr(Sweep, name), [StoreError("down")]
+
+        def flaky(*arguments, real=real, failures=failures):
+            if failures:
+                raise failures.pop()
+            return real(*arguments)
+
+        monkeypatch.setattr(Sweep, name, flaky)
+    assert sweep({"dense": {}}) == ["dense seed 0", "dense seed 1"]
 
 
 def test_a_crash_is_tried_again_from_its_checkpoint_and_a_divergence_is_a_result(project, sweep, monkeypatch):
@@ -226,6 +279,7 @@ def test_extending_a_studys_checkpoint_by_hand_leaves_its_result(project, sweep)
     before = report(project)
     run = project.store.run(before["arms"]["dense"]["run_ids"]["0"])
     assert project("fit", "--ckpt_path", project.checkpoint(run), "--trainer.max_steps=12").code == 0
+    assert project.runs("trial")[-1].tags["tidegsa.checkpoint_run"] == run.id
     assert report(project) == before
 
 

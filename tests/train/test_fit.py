@@ -91,7 +91,7 @@ def test_scores_equal_a_sum_over_tokens(project, split):
 
 
 def test_a_metric_with_nothing_behind_it_is_left_out(project):
-    run = project.fit("--trainer.limit_test_batches=1", "--trainer.limit_val_batches=0", "--data.seq_len=1")
+    run = project.fit("--trainer.limit_test_batches=0.001", "--trainer.limit_val_batches=0", "--data.seq_len=1")
     assert run.metrics["test/tokens"] == 5
     assert not [key for key in run.metrics if key.startswith("val/") or key == "test/bpb"]
     assert sum(key.startswith("test/loss_decile") for key in run.metrics) <= 5
@@ -161,7 +161,7 @@ def test_a_crash_is_tagged_with_its_cause(project, monkeypatch):
 
 
 def test_a_users_callback_joins_ours_and_an_early_end_says_so(project):
-    stop = "{class_path: EarlyStopping, init_args: {monitor: val/loss, stopping_threshold: 100}}"
+    stop = "{class_path: EarlyStopping, init_args: {monitor: train/loss, stopping_threshold: 100}}"
     run = project.fit("--config", project.write("stop.yaml", f"trainer: {{callbacks: [{stop}]}}"))
     assert run.ending == Ending.EARLY
     assert list(project.store.history(run.id, "test/loss")) == [4] == [read_checkpoint(project.checkpoint(run)).step]

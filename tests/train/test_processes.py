@@ -11,6 +11,14 @@ from lit_tidegsa.train.tracking import Ending
 
 HYBRID = ["--model.arch.mixers=[gsa2, swa]", "--model.arch.tide.banks=2"]
 LONG = ["--trainer.max_steps=150", "--trainer.val_check_interval=10"]
+LIKE_NCCL = """
+import atexit, lightning, torch.distributed as dist
+
+class CollectiveAtExit(lightning.Callback):
+    def setup(self, *_, **__):
+        # On NCCL, Lightning's exit hook would now wait for rank 0, which is waiting for this process.
+        atexit.register(lambda: dist.is_initialized() and print("still in the group"))
+"""
 
 
 def is_gone(process):
@@ -26,7 +34,9 @@ def first_checkpoint(project, process):
 
 @pytest.mark.parametrize("batch", [["--data.micro_batch_size=2"], ["--data.batch_size=1"]], ids=["uneven", "idle rank"])
 def test_two_ranks_equal_one_process_in_one_run(project, batch):
-    process = project.start("fit", "--config", "tiny.yaml", *HYBRID, *batch, "--trainer.devices=2")
+    project.write("like_nccl.py", LIKE_NCCL)
+    flags = "--trainer.devices=2", "--trainer.callbacks+=like_nccl.CollectiveAtExit"
+    process = project.start("fit", "--config", "tiny.yaml", *HYBRID, *batch, *flags)
     assert process.wait(240) == 0, process.log.read_text()
     (two,) = project.runs()
     one = project.fit(*HYBRID, *batch)
@@ -43,7 +53,7 @@ def test_two_ranks_equal_one_process_in_one_run(project, batch):
     ):
         assert project.store.history(two.id, key) == pytest.approx(project.store.history(one.id, key), abs=1e-4)
     output = process.log.read_text()
-    assert output.count("test/loss ") == 1 and "Warning" not in output
+    assert output.count("test/loss ") == 1 and "Warning" not in output and "still in the group" not in output
 
 
 def test_sigterm_to_rank_1_stops_both_and_one_process_finishes(project):

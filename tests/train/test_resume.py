@@ -3,6 +3,7 @@ import pickle
 import shutil
 import signal
 
+import filelock
 import pytest
 import torch
 
@@ -84,6 +85,51 @@ def test_a_branch_from_an_old_checkpoint_leaves_the_finished_run_alone(project, 
     branch = project.fit("--ckpt_path", "early.ckpt", "--trainer.max_steps=6")
     assert branch.id != run.id == branch.tags["tidegsa.checkpoint_run"]
     assert project.store.run(run.id).metrics == finished.metrics
+
+
+def test_steps_of_an_abandoned_schedule_never_pass_for_the_new_ones(project, stopped_at):
+    run = stopped_at(3)
+    shutil.copy(project.checkpoint(run), "early.ckpt")
+    stopped_at(7, "--ckpt_path", "early.ckpt")
+    branch = project.fit("--ckpt_path", "early.ckpt", "--trainer.max_steps=5")
+    assert branch.id != run.id and branch.metrics["train/lr"] == pytest.approx(3e-4)
+
+
+def test_an_extension_that_was_killed_goes_on_in_its_run(project, stopped_at):
+    run = project.fit()
+    shutil.copy(project.checkpoint(run), "end.ckpt")
+    stopped_at(10, "--ckpt_path", "end.ckpt", "--trainer.max_steps=12")
+    assert project.fit("--ckpt_path", "end.ckpt", "--trainer.max_steps=12").id == run.id
+
+
+def test_one_process_at_a_time_trains_a_run(project):
+    run = project.fit()
+    with filelock.FileLock(f"mlruns/locks/{run.id}.lock"):
+        assert "another process" in project.refused("fit", "--ckpt_path", project.checkpoint(run))
+    assert project.store.run(run.id).ending == Ending.COMPLETED
+
+
+def test_trained_text_cannot_be_scored_as_held_out(project):
+    path = project.checkpoint(project.fit("--trainer.limit_test_batches=0"))
+    assert "data.max_eval_bytes" in project.refused("test", "--ckpt_path", path, "--data.max_eval_bytes=100000")
+    assert "test/bpb" in project("test", "--ckpt_path", path).out
+
+
+def test_checkpoints_are_written_with_validation_off(project, monkeypatch):
+    def crash(model, optimizer):
+        if model.global_step == 6:
+            raise RuntimeError
+
+    monkeypatch.setattr(LanguageModel, "on_before_zero_grad", crash)
+    with pytest.raises(RuntimeError):
+        project.fit("--trainer.limit_val_batches=0")
+    assert read_checkpoint(project.checkpoint(project.runs()[-1])).step == 4
+
+
+def test_fp64_resumes_bit_for_bit(project, stopped_at):
+    whole, cut = project.fit("--trainer.precision=64"), stopped_at(3, "--trainer.precision=64")
+    resumed = project.fit("--ckpt_path", project.checkpoint(cut), "--trainer.precision=64")
+    assert resumed.metrics["test/loss"] == whole.metrics["test/loss"]
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,10 @@ def test_a_mistake_in_a_config_exits_2_and_is_named(project, text, words):
         (["tiny.yaml"], "--config FILE"),
         (["--config", "absent.yaml"], "absent.yaml"),
         (["--trainer.callbacks+=Absent"], "Absent"),
+        (
+            ["--trainer.callbacks+=GradientAccumulationScheduler", "--trainer.callbacks.scheduling={0: 2}"],
+            "micro_batch",
+        ),
         (["--trainer.accelerator=cuda"], "trainer"),
     ],
 )
@@ -72,7 +76,14 @@ def test_later_layers_win_key_by_key(project):
 
 def test_a_printed_config_is_a_config(project):
     printed = project("fit", "--config", "tiny.yaml", "--print_config").out
-    assert yaml.safe_load(printed)["model"]["arch"]["head_dim"] == 8
+    arch = yaml.safe_load(printed)["model"]["arch"]
+    assert (arch["d_model"], arch["head_dim"], arch["tide"]["layers"]) == (16, None, None)  # Nulls follow later edits.
+    assert (
+        "EarlyStopping"
+        in project(
+            "fit", "--print_config", "--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val/loss"
+        ).out
+    )
     assert project("fit", "--config", project.write("printed.yaml", printed), "--print_config").out == printed
 
 

@@ -32,7 +32,7 @@ def test_a_deleted_experiment_is_explained(project):
 def test_a_damaged_database_is_named(project):
     project.write("mlruns/mlflow.db", "not a database, but long enough to be mistaken for one " * 50)
     outcome = project("fit", "--config", "tiny.yaml")
-    assert outcome.code == 2 and "mlflow.db" in outcome.err
+    assert outcome.code == 1 and "mlflow.db" in outcome.err
 
 
 def test_rows_outlast_an_outage(project, monkeypatch):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lit_tidegsa.study.jobs import ROLE_TAG, SEEDS_TAG, TUNED_TAG, Jobs, data_tag
+from lit_tidegsa.study.jobs import GROUP_TAG, ROLE_TAG, SEEDS_TAG, TUNED_TAG, Jobs, data_tag
 from lit_tidegsa.study.plan import make_plan
 from lit_tidegsa.study.report.publish import publish
 from lit_tidegsa.study.results import gather
@@ -95,7 +95,7 @@ class Lab:
 
     def _record(self, study, experiment, job, tuned, outcome, params):
         tags = {ROLE_TAG: "final" if job.trial is None else "tuning", STUDY_KEY_TAG: job.key}
-        tags |= {TUNED_TAG: json.dumps(tuned), SEEDS_TAG: json.dumps(sorted(study.spec.seeds))}
+        tags |= {GROUP_TAG: job.group, TUNED_TAG: json.dumps(tuned), SEEDS_TAG: json.dumps(sorted(study.spec.seeds))}
         run_id = self.store.new_run(experiment, job.name, tags | ({"size": study.size} if study.size else {}))
         if params:
             self.store.log(run_id, params)
