@@ -2,6 +2,7 @@
 # Every arm has the same learning rate, so take this as a tour: the other studies here tune each arm.
 name: quickstart
 base: ../configs/tiny.yaml
+set: {trainer.max_steps: 200, trainer.limit_val_batches: 12}
 seeds: [0, 1, 2]
 baseline: dense
 arms:
