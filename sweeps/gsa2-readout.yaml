@@ -5,7 +5,7 @@ name: gsa2-readout
 base: ../configs/gsa2/tiny.yaml
 seeds: [0, 1, 2, 3, 4]
 margin: 0.01
-tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2]}}}
+tune: {space: {model.optim.lr: {choices: [3.0e-3, 6.0e-3, 1.2e-2, 2.4e-2, 4.8e-2]}}}
 baseline: norm-true-1e-06
 arms:
   norm:
