@@ -98,10 +98,11 @@ def test_false_verdicts_stay_under_5_percent_and_intervals_cover_95(effects, see
     """Arms share a baseline and each seed's luck, as in a real study. Zero and the margin are the worst cases."""
     monkeypatch.setattr("lit_tidegsa.study.stats.seeds_needed", lambda *_: None)
     draw, effects = np.random.default_rng(seeds), np.array(effects, float)
+    margin = MARGIN if effects.any() else None  # With a margin, `equivalent` would hide most false differences.
     false_difference = false_equivalence = covered = 0
     for _ in range(STUDIES):
         losses = 3 + draw.normal(0, 0.1, seeds) + draw.normal(0, 0.04, (5, seeds)) + np.append(0, effects)[:, None]
-        findings = list(zip(judge((losses[1:] - losses[0]).tolist(), [None] * 4, True, MARGIN), effects, strict=True))
+        findings = list(zip(judge((losses[1:] - losses[0]).tolist(), [None] * 4, True, margin), effects, strict=True))
         false_difference += any(
             (one.verdict == "better" and true >= 0) or (one.verdict == "worse" and true <= 0) for one, true in findings
         )
