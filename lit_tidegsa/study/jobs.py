@@ -4,17 +4,17 @@ A run is found by a key made from its seed, data and settings, so an edited stud
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.files import digest
-from lit_tidegsa.study.plan import Arm, Plan
-from lit_tidegsa.study.spec import Direction, TuneSpec
+from lit_tidegsa.study.plan import Arm, Plan, make_plan
+from lit_tidegsa.study.spec import Direction, Study, TuneSpec
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.identity import settings_key
-from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run
+from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run, Store
 
 ROLE_TAG = "role"
 """`final`, `tuning`, `arm` (a parent) or `report`."""
@@ -170,6 +170,17 @@ class Jobs:
         if name not in self._keys:
             self._keys[name] = settings_key(arm.config.updated(tuned))
         return self._keys[name]
+
+
+def stored_jobs(
+    study: Study, store: Store | None, fingerprint: Callable[[DataConfig, dict[str, Any]], str | None]
+) -> tuple[Jobs, str]:
+    """A study's jobs as a store has them, and its experiment's id. `fingerprint` is given the `noted_data`."""
+    experiment_id, tags = (store.find_experiment(study.spec.name) if store else None) or ("", {})
+    plan = make_plan(study, lambda data: noted_data(tags, data).get("vocab_size"))
+    sources = {data_tag(arm.config.data): arm.config.data for arm in plan.arms.values()}
+    fingerprints = {tag: fingerprint(data, noted_data(tags, data)) if tags else None for tag, data in sources.items()}
+    return Jobs(plan, fingerprints, store.runs(experiment_id) if store and experiment_id else []), experiment_id
 
 
 def best_trial(trials: list[Trial], direction: Direction) -> Trial | None:

@@ -21,8 +21,12 @@ class Goal:
     multiple_of: int = 1
 
     def residual(self, quantity: float) -> float:
-        """By what share the quantity is over its target."""
-        return (quantity - self.target) / (self.target or 1)
+        return residual(quantity, self.target)
+
+
+def residual(quantity: float, target: float) -> float:
+    """By what share a quantity is over its target."""
+    return (quantity - target) / (target or 1)
 
 
 def solve(goals: Sequence[Goal], measure: Measure) -> Values | None:

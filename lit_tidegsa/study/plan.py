@@ -8,14 +8,14 @@ from lit_tidegsa.data.config import CORPUS_KEYS, DataConfig
 from lit_tidegsa.data.tokenizer import vocabulary_size
 from lit_tidegsa.errors import SettingError, UserError, nearest
 from lit_tidegsa.files import digest
-from lit_tidegsa.nn.decoder import costs_of, keys_read
+from lit_tidegsa.nn.decoder import costs_of
 from lit_tidegsa.schema import alternatives
 from lit_tidegsa.study import matching
 from lit_tidegsa.study.arms import Draft, expand
 from lit_tidegsa.study.spec import Match, Study, usual_direction
 from lit_tidegsa.train import scores
 from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
-from lit_tidegsa.train.identity import ARCH, settings_key
+from lit_tidegsa.train.identity import ARCH, settings_key, unread_keys
 
 Costs = dict[str, int | float]
 
@@ -35,7 +35,7 @@ class Solved:
 
     @property
     def residual(self) -> float:
-        return (self.after - self.target) / (self.target or 1)
+        return matching.residual(self.after, self.target)
 
     @property
     def gap_closed(self) -> float | None:
@@ -145,10 +145,8 @@ def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None]
         return arms[name]
 
     plan = Plan(study, {name: arm_of(name) for name in drafts}, baseline)
-    read = {ARCH + key for arm in arms.values() for key in keys_read(arm.config.model.arch)}
-    for key in spec.tune.space if spec.tune else ():
-        if key.startswith(ARCH) and key not in read:
-            raise UserError(f"{study.path}, tune.space: {key} has no effect on any arm's model")
+    if spec.tune and (unread := unread_keys(spec.tune.space, *(arm.config for arm in arms.values()))):
+        raise UserError(f"{study.path}, tune.space: {unread[0]} has no effect on any arm's model")
     return plan
 
 
@@ -187,9 +185,7 @@ def _plan_arm(draft: Draft, targets: list[float], resolve: Callable[[RunConfig],
     def measure(values: matching.Values) -> list[float] | None:
         try:
             found = _costs(at(values))
-        except SettingError:
-            return None
-        except RuntimeError:  # A tensor too large to describe.
+        except (SettingError, RuntimeError):  # No valid model, or a tensor too large to describe.
             return None
         return [found[match.equal] for match in draft.matches]
 
@@ -214,7 +210,7 @@ def _miss(solved: Solved, nearby: dict[int, float]) -> str:
     if len(nearby) > 1 and len(set(nearby.values())) == 1:
         return f"{problem}: {match.vary} does not move it from {solved.after:,.0f}. Vary another setting"
     values = ", ".join(
-        f"{value} gives {quantity:,.0f} ({(quantity - solved.target) / (solved.target or 1):+.2%})"
+        f"{value} gives {quantity:,.0f} ({matching.residual(quantity, solved.target):+.2%})"
         for value, quantity in nearby.items()
     )
     return f"{problem}. The nearest values of {match.vary}: {values}. Vary another setting, or widen the tolerance"
@@ -222,13 +218,11 @@ def _miss(solved: Solved, nearby: dict[int, float]) -> str:
 
 def _check_keys_read(draft: Draft, config: RunConfig) -> None:
     arch = config.model.arch
-    read = keys_read(arch)
-    for key in sorted(draft.own_keys):
-        if key.startswith(ARCH) and key.removeprefix(ARCH) not in read:
-            raise UserError(
-                f"{draft.origin}: {key} has no effect on this arm's model (mixers: {', '.join(arch.mixers)}; "
-                f"tide.banks: {arch.tide.banks}). Remove the key, or turn on the part that reads it"
-            )
+    if unread := unread_keys(sorted(draft.own_keys), config):
+        raise UserError(
+            f"{draft.origin}: {unread[0]} has no effect on this arm's model (mixers: {', '.join(arch.mixers)}; "
+            f"tide.banks: {arch.tide.banks}). Remove the key, or turn on the part that reads it"
+        )
 
 
 def _check_against_study(arm: Arm, draft: Draft, study: Study) -> None:

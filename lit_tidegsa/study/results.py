@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lit_tidegsa.errors import UserError, nearest
-from lit_tidegsa.study.jobs import Jobs, Trial, best_trial, data_tag, edges, noted_data
-from lit_tidegsa.study.plan import Arm, Plan, make_plan
+from lit_tidegsa.study.jobs import Jobs, Trial, best_trial, edges, stored_jobs
+from lit_tidegsa.study.plan import Arm, Plan
 from lit_tidegsa.study.spec import Direction, Study
 from lit_tidegsa.study.stats import Finding, judge
 from lit_tidegsa.train.provenance import code_digest
@@ -113,12 +113,8 @@ class Results:
 
 def gather(study: Study, store: Store, metric: str | None = None, direction: Direction | None = None) -> Results | None:
     """The results on the data as they were at the last sweep. None if no run at this size has been started."""
-    spec, experiment = study.spec, store.find_experiment(study.spec.name)
-    experiment_id, tags = experiment or ("", {})
-    plan = make_plan(study, lambda data: noted_data(tags, data).get("vocab_size"))
-    sources = [arm.config.data for arm in plan.arms.values()]
-    fingerprints = {data_tag(data): noted_data(tags, data).get("fingerprint") for data in sources}
-    jobs = Jobs(plan, fingerprints, store.runs(experiment_id) if experiment else [])
+    jobs, experiment_id = stored_jobs(study, store, lambda _, noted: noted.get("fingerprint"))
+    plan, spec = jobs.plan, study.spec
     if not any(map(jobs.run, jobs.known())):
         return None
 

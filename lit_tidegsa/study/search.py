@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import filelock
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
@@ -22,7 +21,7 @@ from lit_tidegsa.schema import alternatives
 from lit_tidegsa.study.jobs import Job, Trial
 from lit_tidegsa.study.spec import Dimension, Direction, Study, TuneSpec
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.tracking import Ending, Run, param_text, runs_folder
+from lit_tidegsa.train.tracking import Ending, Run, named_lock, param_text, runs_folder
 
 FORMAT = 1
 _ATTEMPTS = 60
@@ -86,7 +85,7 @@ class Journal:
     def __init__(self, study: Study) -> None:
         self.spec, self.title = study.spec, study.title
         # Optuna's own lock is a file that a killed process leaves behind. The system releases this one.
-        self._lock = filelock.FileLock(runs_folder() / "locks" / "journal.lock")
+        self._lock = named_lock("journal")
         self._storage = JournalStorage(JournalFileBackend(str(runs_folder() / "optuna.journal"), self._lock))  # type: ignore[arg-type]
 
     def start(self, job: Job, run_id: str) -> None:

@@ -5,8 +5,7 @@ from collections import Counter
 from lit_tidegsa.data.cache import corpus_key, is_cached, prepare
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.study.jobs import Job, Jobs, data_tag, noted_data
-from lit_tidegsa.study.plan import make_plan
+from lit_tidegsa.study.jobs import Job, Jobs, stored_jobs
 from lit_tidegsa.study.spec import Study
 from lit_tidegsa.study.workers import claim
 from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Store, store_exists
@@ -16,14 +15,8 @@ STATES = ("done", "running", "failed", "left")
 
 def count_runs(study: Study) -> tuple[dict[str, Counter[str]], list[str]]:
     """Each arm's runs by state, tuning trials included, and a line for each that failed."""
-    store = Store() if store_exists() else None
-    experiment_id, tags = (store.find_experiment(study.spec.name) if store else None) or ("", {})
-    plan = make_plan(study, lambda data: noted_data(tags, data).get("vocab_size"))
-    sources = {data_tag(arm.config.data): arm.config.data for arm in plan.arms.values()}
-    fingerprints = {
-        tag: _fingerprint_now(data, noted_data(tags, data)) if tags else None for tag, data in sources.items()
-    }
-    jobs = Jobs(plan, fingerprints, store.runs(experiment_id) if store and experiment_id else [])
+    jobs, experiment_id = stored_jobs(study, Store() if store_exists() else None, _fingerprint_now)
+    plan = jobs.plan
 
     counts: dict[str, Counter[str]] = {}
     failures = []

@@ -12,13 +12,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from lit_tidegsa.console import log, stderr
 from lit_tidegsa.data.batches import check_supply
 from lit_tidegsa.data.cache import corpus_key, prepare
+from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import SettingError, StoreError, UserError
 from lit_tidegsa.study import search
 from lit_tidegsa.study.jobs import GROUP_TAG, RESULTS, ROLE_TAG, SEEDS_TAG, TUNED_TAG, Job, Jobs, Trial, data_tag
 from lit_tidegsa.study.plan import Plan
 from lit_tidegsa.study.workers import Share, Worker, claim, share_out, visible_gpus
 from lit_tidegsa.train.processes import StopRequest
-from lit_tidegsa.train.tracking import CAUSE_TAG, PARENT_TAG, STUDY_KEY_TAG, Ending, Run, Store, runs_folder
+from lit_tidegsa.train.tracking import CAUSE_TAG, PARENT_TAG, STUDY_KEY_TAG, Ending, Run, Store, named_lock
 
 _PRUNED_AT_TAG = "tidegsa.pruned_at"
 _POLL_SECONDS = 0.1
@@ -155,7 +156,7 @@ class Sweep:
     def _new_run(self, job: Job) -> str:
         labels = {"arm": job.arm.name} | ({"size": self.plan.study.size} if self.plan.study.size else {})
         suffix = f" ({labels['size']})" if "size" in labels else ""
-        with filelock.FileLock(runs_folder() / "locks" / "parents.lock"):
+        with named_lock("parents"):
             parents = self.store.runs(self.experiment, job.group)
             tags = labels | {ROLE_TAG: "arm", STUDY_KEY_TAG: job.group}
             parent = (
@@ -236,18 +237,24 @@ class Sweep:
 def _prepare_data(plan: Plan) -> dict[str, dict[str, object]]:
     """What `jobs.noted_data` reads back, by tag."""
     notes, checked = {}, set()
+    corpora: dict[str, Corpus] = {}
     for arm in plan.distinct_arms:
-        config, data = arm.config, arm.config.data
+        config, data, tag = arm.config, arm.config.data, data_tag(arm.config.data)
         try:
-            corpus = prepare(data)
+            if tag not in corpora:
+                corpora[tag] = new = prepare(data)
+                notes[tag] = {
+                    "fingerprint": new.fingerprint,
+                    "vocab_size": new.vocab_size,
+                    "corpus_key": corpus_key(data),
+                }
+            corpus = corpora[tag]
             config.resolved(corpus.vocab_size)
-            if (supply := (data_tag(data), data.seq_len, config.tokens)) not in checked:
+            if (supply := (tag, data.seq_len, config.tokens)) not in checked:
                 check_supply(corpus, data, config.trainer.max_steps)
                 checked.add(supply)
         except SettingError as error:
             raise UserError(f"{plan.study.path}, arm {arm.name}: {error}") from None
-        note = {"fingerprint": corpus.fingerprint, "vocab_size": corpus.vocab_size, "corpus_key": corpus_key(data)}
-        notes[data_tag(data)] = note
     return notes
 
 

@@ -14,7 +14,7 @@ from lit_tidegsa.study.jobs import Job
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.identity import settings_key
 from lit_tidegsa.train.processes import EXPECTED_VARIABLE, PARENT_VARIABLE, RUN_VARIABLE
-from lit_tidegsa.train.tracking import last_checkpoint, run_folder, runs_folder
+from lit_tidegsa.train.tracking import last_checkpoint, named_lock, run_folder
 from lit_tidegsa.yaml_io import dump_yaml
 
 _INHERITED_RANK = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -65,8 +65,8 @@ def share_out(workers: int, configs: list[RunConfig], gpus: list[str]) -> list[S
 
 
 def claim(job: Job, experiment_id: str) -> filelock.BaseFileLock | None:
-    """The job's lock, or None if another sweep holds it. The system frees a dead sweep's locks."""
-    lock = filelock.FileLock(runs_folder() / "locks" / f"{experiment_id}-{job.key}.lock")
+    """The job's lock, or None if another sweep holds it."""
+    lock = named_lock(f"{experiment_id}-{job.key}")
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:

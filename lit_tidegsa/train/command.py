@@ -44,11 +44,10 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     if request.print_config:
         return _print_config(command, config, request.forwarded)
     with settings.naming_origins():
-        config = config.resolved(config.model.arch.vocab_size or vocabulary_size(config.data.tokenizer))
+        config = config.resolved(vocabulary_size(config.data.tokenizer))
         if saved:
             resume.check_settings(saved, config, training)
         costs = costs_of(config.model.arch, config.data.seq_len, config.tokens)
-        config.resolved(vocabulary_size(config.data.tokenizer))  # Refuses a vocabulary that is too small.
         corpus = prepare(config.data)
         if saved:
             resume.check_data(saved, config, corpus, training)

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -16,20 +17,30 @@ from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
 ARCH = "model.arch."
 
 
+def deciding_settings(config: RunConfig) -> dict[str, Any]:
+    """Less those that place a run, and those of the data, which are compared by their fingerprint instead."""
+    aside = PLACEMENT_KEYS | {f"data.{key}" for key in CORPUS_KEYS}
+    return {key: value for key, value in config.flat().items() if key not in aside}
+
+
+def unread_keys(keys: Iterable[str], *configs: RunConfig) -> list[str]:
+    """Those of `keys` that lie under `model.arch` and affect the model of none of `configs`."""
+    read = {ARCH + key for config in configs for key in keys_read(config.model.arch)}
+    return [key for key in keys if key.startswith(ARCH) and key not in read]
+
+
 def settings_key(config: RunConfig) -> str:
     """Stands for the resolved settings that decide a run's result, apart from its seed and its data.
 
     Settings at their defaults are left out, so that a later release can add one without orphaning stored runs.
     It follows that a default may never change.
     """
-    read, defaults = {ARCH + key for key in keys_read(config.model.arch)}, _defaults()
-    aside = PLACEMENT_KEYS | {"seed_everything", *(f"data.{key}" for key in CORPUS_KEYS)}
+    deciding, defaults = deciding_settings(config), _defaults()
+    aside = {"seed_everything", *unread_keys(deciding, config)}
     settings = {
         key: value
-        for key, value in config.flat().items()
-        if key not in aside
-        and (key in read or not key.startswith(ARCH))
-        and repr(value) != repr(defaults.get(key))  # 1 step and a share of 1.0 are not the same.
+        for key, value in deciding.items()
+        if key not in aside and repr(value) != repr(defaults.get(key))  # 1 step and a share of 1.0 are not the same.
     }
     return digest(
         [settings, [_code(sys.modules[mixer_class(name).__module__]) for name in config.model.arch.imported_mixers]]

@@ -13,10 +13,11 @@ from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.identity import deciding_settings
 from lit_tidegsa.train.processes import RUN_VARIABLE
-from lit_tidegsa.train.resume import changes, deciding_settings
+from lit_tidegsa.train.resume import changes
 from lit_tidegsa.train.spool import Spool, last_logged_step
-from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run, Store, clean_key, param_text, runs_folder
+from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run, Store, clean_key, named_lock, param_text, runs_folder
 from lit_tidegsa.yaml_io import dump_yaml
 
 _CHANGED_AT = "settings_changed_at_step"
@@ -62,7 +63,7 @@ class Record(Logger):
             self.run_id = store.new_run(store.experiment(config.mlflow.experiment), name, origin)
         else:
             self.run_id = run.id
-        self._lock = filelock.FileLock(runs_folder() / "locks" / f"{self.run_id}.lock")
+        self._lock = named_lock(self.run_id)
         try:
             self._lock.acquire(timeout=5)
         except filelock.Timeout:

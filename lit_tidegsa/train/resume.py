@@ -3,13 +3,11 @@
 from typing import Any
 
 from lit_tidegsa.console import log
-from lit_tidegsa.data.config import CORPUS_KEYS
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.nn.decoder import keys_read
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import OBJECT_KEYS, PLACEMENT_KEYS, RunConfig
-from lit_tidegsa.train.identity import ARCH
+from lit_tidegsa.train.identity import ARCH, deciding_settings, unread_keys
 from lit_tidegsa.train.settings import Settings
 
 _OBJECTS = {f"trainer.{key}" for key in OBJECT_KEYS}
@@ -39,12 +37,6 @@ def on_top_of(saved: Saved, given: Settings, training: bool) -> Settings:
     return Settings(kept | given.values, dict.fromkeys(kept, str(saved.path)) | given.origins)
 
 
-def deciding_settings(config: RunConfig) -> dict[str, Any]:
-    """Less those that place a run, and those of the data, which are compared by their fingerprint instead."""
-    aside = PLACEMENT_KEYS | {f"data.{key}" for key in CORPUS_KEYS}
-    return {key: value for key, value in config.flat().items() if key not in aside}
-
-
 def changes(saved: Saved, config: RunConfig) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each setting that differs."""
     old, new = deciding_settings(saved.config), deciding_settings(config)
@@ -53,11 +45,12 @@ def changes(saved: Saved, config: RunConfig) -> dict[str, tuple[Any, Any]]:
 
 def check_settings(saved: Saved, config: RunConfig, training: bool) -> None:
     fixed = _FIXED_BY_TRAINING if training else _FIXED_BY_WEIGHTS
-    read = {ARCH + key for arch in (saved.config.model.arch, config.model.arch) for key in keys_read(arch)}
+    changed = changes(saved, config)
+    unread = unread_keys(changed, saved.config, config)
     conflicts = [
         f"{key} is {old!r} in the checkpoint, not {new!r}"
-        for key, (old, new) in changes(saved, config).items()
-        if key.startswith(fixed) and (key in read or not key.startswith(ARCH))
+        for key, (old, new) in changed.items()
+        if key.startswith(fixed) and key not in unread
     ]
     if conflicts:
         raise UserError(

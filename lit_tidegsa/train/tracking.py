@@ -76,6 +76,11 @@ def runs_folder() -> Path:
     return Path.cwd() / "mlruns"
 
 
+def named_lock(name: str) -> filelock.BaseFileLock:
+    """A lock among the processes that share `./mlruns`. The system frees it when its holder dies."""
+    return filelock.FileLock(runs_folder() / "locks" / f"{name}.lock")
+
+
 def run_folder(run_id: str) -> Path:
     """Where a run keeps its checkpoint and the metrics that MLflow does not have yet."""
     return runs_folder() / "checkpoints" / run_id
@@ -98,7 +103,7 @@ class Store:
         database = self.root / "mlflow.db"
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(database)
         self.is_server = urlsplit(self.uri).scheme.startswith(("http", "databricks"))
-        with self._locked(), self._explained():
+        with named_lock("store"), self._explained():
             if self.uri == _sqlite_uri(database):
                 if not database.exists():
                     _create(database)
@@ -118,7 +123,7 @@ class Store:
 
     def experiment(self, name: str) -> str:
         """The id of an experiment, which is made if need be."""
-        with self._locked(), self._explained():
+        with named_lock("store"), self._explained():
             if self.find_experiment(name) is None:
                 location = None if self.is_server else (self.root / "artifacts").as_uri()
                 # Without this kind, the UI opens on its pages for LLM traces.
@@ -215,9 +220,6 @@ class Store:
         command += ["--workers", "1", "--uvicorn-opts", "--log-level warning", "--no-serve-artifacts"]
         command += ["--default-artifact-root", (self.root / "artifacts").as_uri()]
         os.execve(sys.executable, command, environment)
-
-    def _locked(self) -> filelock.BaseFileLock:
-        return filelock.FileLock(self.root / "locks" / "store.lock")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -5,8 +5,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import filelock
-
 from lit_tidegsa.console import log, stdout
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.files import digest, replacing
@@ -16,7 +14,7 @@ from lit_tidegsa.study.report.notation import file_name
 from lit_tidegsa.study.report.terminal import print_findings, print_places
 from lit_tidegsa.study.results import Results, gather
 from lit_tidegsa.study.spec import Direction, Study, read_study
-from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Store, runs_folder, store_exists, without_passwords
+from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Store, named_lock, runs_folder, store_exists, without_passwords
 
 
 def publish(study: Study, metric: str | None = None, direction: Direction | None = None, as_json: bool = False) -> None:
@@ -39,7 +37,7 @@ def publish(study: Study, metric: str | None = None, direction: Direction | None
     links = Links(results, ui) if (ui := ui_address(store.uri)) else None
     files = report_files(results, _all_sizes(results, store), store, links)
     folder = runs_folder() / "reports" / file_name(study.spec.name, study.size or "", results.metric)
-    with filelock.FileLock(runs_folder() / "locks" / "reports.lock"):
+    with named_lock("reports"):
         _write(folder, files)
         _log(results, store, folder)
     print_places(console, folder / "report.html", links)
