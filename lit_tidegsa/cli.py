@@ -16,6 +16,7 @@ from typing import Any
 from lit_tidegsa import __version__
 from lit_tidegsa.console import log, show_messages
 from lit_tidegsa.errors import UserError
+from lit_tidegsa.evaluate.commands import add_model, evaluation, export, generate, positive, probe
 
 _LIGHTNING_COMMANDS = {
     "fit": "train one run, then score it on validation and test",
@@ -80,11 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     plan = add_study("plan", "show a study's arms, costs, matches and number of runs")
     plan.add_argument("--time", action="store_true", help="time a few steps of each arm here, to estimate the hours")
     plan.add_argument(
-        "--device-gb", type=_positive, metavar="N", help="the memory that an arm must fit in; by default this machine's"
+        "--device-gb", type=positive, metavar="N", help="the memory that an arm must fit in; by default this machine's"
     )
     sweep = add_study("sweep", "do the runs that a study lacks, then report")
     sweep.add_argument(
-        "--workers", type=_positive, default=1, metavar="N", help="runs at a time, which share the cores or GPUs"
+        "--workers", type=positive, default=1, metavar="N", help="runs at a time, which share the cores or GPUs"
     )
     add_study("status", "count a study's runs: done, running, failed and left")
     report = add_study("report", "compare a study's arms, and write the page, tables and figures")
@@ -95,14 +96,12 @@ def _parser() -> argparse.ArgumentParser:
     for command in (prepare, plan, report):
         command.add_argument("--json", action="store_true", help="print JSON alone")
     ui = add("ui", "serve the MLflow UI on this folder's runs, on 127.0.0.1", _ui)
-    ui.add_argument("--port", type=_positive, default=5000, help="by default 5000")
+    ui.add_argument("--port", type=positive, default=5000, help="by default 5000")
+    for name, module in {"eval": evaluation, "probe": probe, "generate": generate, "export": export}.items():
+        command = add(name, module.SUMMARY, module.run)
+        add_model(command)
+        module.add_arguments(command)
     return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
-    return int(text)
 
 
 def _study(options: argparse.Namespace) -> int:

@@ -30,3 +30,8 @@ def show_messages(level: int) -> None:
     log.setLevel(level)
     log.handlers = [_Handler()]
     log.propagate = False
+
+
+def printable(text: str) -> str:
+    """With each line break, terminal escape or other control character spelt out."""
+    return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)

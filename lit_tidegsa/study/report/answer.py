@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from lit_tidegsa.study.report.notation import QUANTITIES, Digits, counted, listed, printable, ratio
+from lit_tidegsa.console import printable
+from lit_tidegsa.study.report.notation import QUANTITIES, Digits, counted, listed, ratio
 from lit_tidegsa.study.results import SHOWN_COSTS, Comparison, Results
 
 COST_TOLERANCE = 0.01

@@ -1,7 +1,7 @@
 """Every file of a report. Importing this imports matplotlib."""
 
+from lit_tidegsa.canvas import house_style
 from lit_tidegsa.study.report import effect_figures, formats, page, tables, training_figures
-from lit_tidegsa.study.report.canvas import house_style
 from lit_tidegsa.study.report.links import Links
 from lit_tidegsa.study.report.series import loss_curves
 from lit_tidegsa.study.results import Results

@@ -7,13 +7,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from lit_tidegsa.study.report import canvas
+from lit_tidegsa import canvas
+from lit_tidegsa.canvas import GREY, INK, Picture, key, label
 from lit_tidegsa.study.report.answer import matching
-from lit_tidegsa.study.report.canvas import GREY, INK, VERDICTS, Picture, key, label
 from lit_tidegsa.study.report.notation import seeds_note
 from lit_tidegsa.study.report.series import decile_gains, decile_split
 from lit_tidegsa.study.results import Comparison, Results
 from lit_tidegsa.train.scores import DECILES
+
+VERDICTS = {
+    "better": ("#007A5A", "D"),
+    "worse": ("#C44E00", "s"),
+    "equivalent": ("#0072B2", "^"),
+    "inconclusive": ("#555555", "o"),
+}
+"""The colour and marker of each."""
 
 _SEED: dict[str, Any] = {"marker": "o", "markersize": 2.4, "mew": 0, "color": INK, "alpha": 0.55, "linestyle": "none"}
 _MARGIN = "#E1ECF4"

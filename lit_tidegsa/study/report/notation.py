@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from lit_tidegsa.console import printable
 from lit_tidegsa.study.results import Results
 from lit_tidegsa.study.stats import ALPHA
 
@@ -101,11 +102,6 @@ def seeds_note(done: int, results: Results) -> str:
     """Empty unless some of the study's seeds are missing."""
     planned = len(results.plan.study.spec.seeds)
     return "" if done == planned else f" ({done} of {planned} seeds)"
-
-
-def printable(text: str) -> str:
-    """With each line break, terminal escape or other control character spelt out."""
-    return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
 
 
 def file_name(*parts: str) -> str:

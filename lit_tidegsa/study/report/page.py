@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import jinja2
 
 from lit_tidegsa import __version__
+from lit_tidegsa.canvas import Picture
+from lit_tidegsa.console import printable
 from lit_tidegsa.study.report.answer import answer
-from lit_tidegsa.study.report.canvas import Picture
 from lit_tidegsa.study.report.links import LOCAL_UI, Links
-from lit_tidegsa.study.report.notation import counted, printable
+from lit_tidegsa.study.report.notation import counted
 from lit_tidegsa.study.report.tables import Table, goal
 from lit_tidegsa.study.results import LIMITS, Results
 

@@ -8,11 +8,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from lit_tidegsa.console import printable
 from lit_tidegsa.study.plan_view import plain_table
 from lit_tidegsa.study.report import tables
 from lit_tidegsa.study.report.answer import answer
 from lit_tidegsa.study.report.links import LOCAL_UI, Links
-from lit_tidegsa.study.report.notation import printable
 from lit_tidegsa.study.results import LIMITS, SHOWN_COSTS, Results
 
 _STYLES = {"better": "bold green", "worse": "bold red", "equivalent": "bold blue", "inconclusive": "yellow"}
@@ -23,7 +23,7 @@ _GAP = 2
 def print_findings(console: Console, results: Results) -> None:
     said = answer(results)
     console.print()
-    _prose(console, printable(results.plan.study.title), "bold underline")
+    _prose(console(results.plan.study.title), "bold underline")
     for text, style in ((said.lead, "bold"), (said.rest, "")):
         if text:
             _prose(console, text, style)

@@ -9,8 +9,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from lit_tidegsa.study.report import canvas
-from lit_tidegsa.study.report.canvas import COLOURS, GREY, INK, Picture, key, label
+from lit_tidegsa import canvas
+from lit_tidegsa.canvas import COLOURS, GREY, INK, Picture, key, label
 from lit_tidegsa.study.report.notation import file_name, seeds_note, setting
 from lit_tidegsa.study.report.series import Curve
 from lit_tidegsa.study.results import ArmResult, Results

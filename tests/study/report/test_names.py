@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from lit_tidegsa.study.report.notation import file_name, printable
+from lit_tidegsa.console import printable
+from lit_tidegsa.study.report.notation import file_name
 
 
 def test_terminal_shows_markup_and_escapes_as_typed(hostile):

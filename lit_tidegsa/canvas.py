@@ -16,21 +16,13 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
-from lit_tidegsa.console import log
-from lit_tidegsa.study.report.notation import printable
+from lit_tidegsa.console import log, printable
 
 WIDTH = 6.75
 """Inches: the text width of a two-column paper."""
 INK, GREY = "#222222", "#767676"
 # Okabe and Ito's colours, which colour-blind readers can tell apart, less the yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A")
-VERDICTS = {
-    "better": ("#007A5A", "D"),
-    "worse": ("#C44E00", "s"),
-    "equivalent": ("#0072B2", "^"),
-    "inconclusive": ("#555555", "o"),
-}
-"""The colour and marker of each."""
 
 _LONGEST_LABEL = 120
 _STYLE: dict[Any, Any] = {
@@ -87,7 +79,7 @@ def finished(figure: Figure, name: str, title: str, caption: str) -> Picture:
     figure.set_layout_engine(None)  # Otherwise each file costs another layout and a trial drawing.
     figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(name, printable(title), printable(caption), svg.getvalue(), pdf.getvalue())
+    return Picture(name(title), printable(caption), svg.getvalue(), pdf.getvalue())
 
 
 def new_figure(height: float, width: float = WIDTH) -> Figure:

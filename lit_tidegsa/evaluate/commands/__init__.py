@@ -1,0 +1,34 @@
+"""The commands that take a trained model, one a file: `SUMMARY`, `add_arguments(parser)` and `run(options)`.
+
+`tidegsa --help` imports them all, so each imports torch only inside `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lit_tidegsa.evaluate.subject import Subject
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a checkpoint, an MLflow run id, an export, a Hugging Face Llama model, or an FLA GSA2 folder",
+    )
+    parser.add_argument("--trust-code", action="store_true", help="let the model import the mixers that it names")
+
+
+def subject_of(options: argparse.Namespace) -> Subject:
+    """The model that `add_model`'s arguments name, in eval mode."""
+    from lit_tidegsa.evaluate.loading import open_subject
+
+    return open_subject(options.model, options.trust_code)

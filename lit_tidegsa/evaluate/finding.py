@@ -1,0 +1,26 @@
+"""What a measurement returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+
+from lit_tidegsa.errors import UserError
+
+
+class NotApplicable(UserError):
+    """The model lacks the part that a measurement is about. The message says which."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    key: str
+    """Its place in MLflow, such as `probe/routing` or `eval/mqar`: the prefix of its metrics, and its files' name."""
+    metrics: dict[str, float]
+    """The numbers that a study can compare, by name under `key`. One with nothing behind it is left out."""
+    rows: list[dict[str, str | int | float | None]] = field(default_factory=list)
+    """The table behind the figure."""
+    draw: Callable[[], Figure] | None = None
+    """Called within `canvas.house_style`."""
+    caption: str = ""
+    """How it was measured, and any limit of that."""

@@ -1,0 +1,40 @@
+"""A trained model, with all else that was stored with it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.train.config import RunConfig
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is measured. A model that was trained elsewhere has only a name, weights and perhaps a tokenizer."""
+
+    name: str
+    """As the user gave it."""
+    model: Decoder
+    stored_tokenizer: Tokenizer | None = None
+    context: int = 2048
+    """The length that it was trained at, as far as is known."""
+    config: RunConfig | None = None
+    token_counts: Tensor | None = None
+    """How often each id occurred in training."""
+    data_fingerprint: str | None = None
+    run_id: str | None = None
+    """The MLflow run that trained exactly these weights."""
+    step: int = 0
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.stored_tokenizer is None:
+            raise UserError(f"{self.name}: has no tokenizer; name one with --tokenizer")
+        return self.stored_tokenizer
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.norm.weight.device
