@@ -16,15 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_tidegsa.ops.writes import Writes
+
 CHUNK = 16
 LOG_DECAY_FLOOR = -20.0
 """A faster decay is taken as this one. It keeps 2e-9 of the state, which fp32 cannot tell from nothing."""
 
 
-def scan(
-    query: Tensor, address: Tensor, erased: Tensor | None, written: Tensor, log_decay: Tensor, state: Tensor, oja: bool
-) -> tuple[Tensor, Tensor]:
+def scan(query: Tensor, writes: Writes) -> tuple[Tensor, Tensor]:
     """Takes and returns what `reference.scan` does."""
+    (address, erased, written), state, oja = writes.gated(), writes.start(), writes.oja
+    query, log_decay = query.to(writes.wide), writes.log_decay.to(writes.wide)
     batch, length, heads, _ = query.shape
     size, dtype = min(CHUNK, length), state.dtype
 

@@ -7,6 +7,7 @@ gate, or the state diverges.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,16 +15,16 @@ from torch import Tensor
 
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.ops import chunkwise, reference
+from lit_tidegsa.ops.writes import Writes
 
 _SCANS = {"reference": reference.scan, "torch": chunkwise.scan}
 
 
 def choose_backend(name: str) -> str:
-    """The back end that `name` stands for."""
-    chosen = "torch" if name == "auto" else name
-    if chosen not in _SCANS:
-        raise UserError(f"this release has no back end {name!r}. Choose from: auto, {', '.join(_SCANS)}.")
-    return chosen
+    """`name`, if there is such a back end. What `auto` stands for depends on the device, and is settled later."""
+    if name != "auto" and name not in _SCANS:
+        raise UserError(f"there is no back end {name!r}. Choose from: auto, {', '.join(_SCANS)}.")
+    return name
 
 
 def check_shapes(*expected: tuple[str, Tensor | None, tuple[int, ...]]) -> None:
@@ -94,7 +95,6 @@ def _apply(
     backend: str,
     oja: bool,
 ) -> tuple[Tensor, Tensor]:
-    scan = _SCANS[choose_backend(backend)]
     if k.ndim != 4 or v.ndim != 4:
         raise ValueError(f"k and v must be [B, T, H, D], got {list(k.shape)} and {list(v.shape)}")
     address, payload = (v, k) if oja else (k, v)
@@ -107,14 +107,23 @@ def _apply(
         ("write", write, payload.shape),
         ("state", state, state_shape),
     )
+    state = None if state is None else state.to(torch.promote_types(v.dtype, torch.float32))
+    return scan(q, Writes(address, payload, log_decay, erase, write, state, oja), choose_backend(backend))
 
-    dtype = torch.promote_types(v.dtype, torch.float32)
-    state = v.new_zeros(state_shape, dtype=dtype) if state is None else state.to(dtype)
-    if v.numel() == 0:
-        return v.clone(), state
-    with autocast_off(v):
-        address, payload = address.to(dtype), payload.to(dtype)
-        erased = None if erase is None else erase.to(dtype) * address
-        written = payload if write is None else write.to(dtype) * payload
-        out, state = scan(q.to(dtype), address, erased, written, log_decay.to(dtype), state, oja)
-    return out.to(v.dtype), state
+
+def scan(query: Tensor, writes: Writes, backend: str) -> tuple[Tensor, Tensor]:
+    """Either rule, on shapes that are known to fit."""
+    if writes.value.numel() == 0:
+        return writes.value.clone(), writes.start()
+    with autocast_off(query):
+        out, state = _SCANS["torch" if backend == "auto" else backend](query, writes)
+    return out.to(writes.value.dtype), state
+
+
+def two_stage(
+    query: Tensor, first: Writes, second: Writes, between: Callable[[Tensor], Tensor], backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Reads `second` with `between` of what `first` gave. Returns that read and the two last states."""
+    found, first_state = scan(query, first, backend)
+    out, second_state = scan(between(found), second, backend)
+    return out, first_state, second_state

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -27,3 +28,26 @@ class Writes(NamedTuple):
     """S_0, [B, H, A, P], in fp32 or wider. None is zero."""
     oja: bool
     """A query [B, T, H, P] reads S q, shaped like the address. Otherwise one [B, T, H, A] reads Sᵀ q."""
+
+    @property
+    def value(self) -> Tensor:
+        """The tensor that a read is shaped and typed like."""
+        return self.address if self.oja else self.payload
+
+    @property
+    def wide(self) -> torch.dtype:
+        """The state's type."""
+        return torch.promote_types(self.value.dtype, torch.float32)
+
+    def start(self) -> Tensor:
+        """S_0, made if there is none."""
+        batch, _, heads, size = self.address.shape
+        if self.state is None:
+            return self.address.new_zeros((batch, heads, size, self.payload.shape[3]), dtype=self.wide)
+        return self.state.to(self.wide)
+
+    def gated(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        """a, b ⊙ a and c ⊙ p, in the state's type."""
+        address, payload = self.address.to(self.wide), self.payload.to(self.wide)
+        erased = None if self.erase is None else self.erase.to(self.wide) * address
+        return address, erased, payload if self.write is None else self.write.to(self.wide) * payload

@@ -10,7 +10,7 @@ import lit_tidegsa
 from lit_tidegsa.nn.config import MIXERS, ArchConfig
 from lit_tidegsa.nn.costs import QUANTITIES, count_costs
 from lit_tidegsa.nn.decoder import costs_of
-from lit_tidegsa.nn.layers import ShortConv
+from lit_tidegsa.nn.mixers.features import ShortConv
 
 V, d, L, F, T = 37, 24, 2, 20, 30
 H, KV, D, WINDOW = 4, 2, 8, 9

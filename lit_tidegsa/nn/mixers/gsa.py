@@ -27,5 +27,5 @@ class Gsa(MemoryMixer):
         w = -log_decay.expm1()
         # q and k are neither normalised nor scaled. That would hold every score within ±1/√Dk, and the softmax
         # could never prefer a slot.
-        h = self.keys(q, k, w, log_decay, cache).softmax(-1)
-        return self.values(h, w, v, log_decay, cache)
+        first, second = self.keys(k, w, log_decay, cache), self.values(w, v, log_decay, cache)
+        return self.keys.read_through(q, first, lambda scores: scores.softmax(-1), self.values, second, cache)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig, Gsa2Config
-from lit_tidegsa.nn.layers import l2
 from lit_tidegsa.nn.mixers.decay import KeyDecay, ValueDecay
-from lit_tidegsa.nn.mixers.memory import Features, MemoryMixer, Stage, as_value
+from lit_tidegsa.nn.mixers.features import Features, l2
+from lit_tidegsa.nn.mixers.memory import MemoryMixer, Stage, as_value
 
 
 class Gsa2(MemoryMixer):
@@ -25,7 +25,10 @@ class Gsa2(MemoryMixer):
 
     def recall(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
         w = l2(self.code(x, cache))
-        h = self.activation(self.key_stage(x, l2(q), l2(k), w, cache))
-        if self.config.readout_norm:
-            h = l2(h)
-        return self.value_stage(x, h, w, as_value(v, self.config.value_rule), cache)
+        keys, values = self.key_stage, self.value_stage
+        first, second = keys(x, l2(k), w, cache), values(x, w, as_value(v, self.config.value_rule), cache)
+        return keys.memory.read_through(l2(q) * keys.scale, first, self._between, values.memory, second, cache)
+
+    def _between(self, u: Tensor) -> Tensor:
+        h = self.activation(u)
+        return (l2(h) if self.config.readout_norm else h) * self.value_stage.scale

@@ -1,5 +1,6 @@
 """The parts that the gated-memory mixers (gsa2, gsa, gdn2, oja2) share."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -8,49 +9,65 @@ from torch import Tensor, nn
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig, Rule
 from lit_tidegsa.nn.costs import Cost
-from lit_tidegsa.nn.layers import Linear, LowRank, RMSNorm, ShortConv, l2
+from lit_tidegsa.nn.layers import Linear, LowRank, RMSNorm
 from lit_tidegsa.nn.mixers import Mixer
 from lit_tidegsa.nn.mixers.decay import Decay, KeyDecay, ValueDecay
-from lit_tidegsa.ops import delta2, oja2
+from lit_tidegsa.nn.mixers.features import Features, l2
+from lit_tidegsa.ops import rules
+from lit_tidegsa.ops.writes import Writes
 
 Side = Literal["key", "value"]
 
 
-class Features(nn.Module):
-    """conv(W x), or conv(lowrank(x)) with a rank: [B, T, d] to [B, T, H, size]."""
-
-    def __init__(self, arch: ArchConfig, size: int, rank: int | None = None) -> None:
-        super().__init__()
-        self.size, channels = size, arch.n_heads * size
-        self.project = Linear(arch.d_model, channels) if rank is None else LowRank(arch.d_model, rank, channels)
-        self.conv = ShortConv(channels)
-
-    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        return self.conv(self.project(x), cache).unflatten(-1, (-1, self.size))
-
-
 class Memory(nn.Module):
-    """One state [address, payload] a head, written and read by a rule. It has no parameters."""
+    """One state [address, payload] a head, written and read by a rule. It has no parameters.
+
+    Calling it gathers its `Writes`, and `read` or `read_through` then runs the recurrence. So a forward hook on a
+    memory sees all that decides its state, and one on its `query` sees what it is asked, scale included.
+    """
 
     def __init__(self, rule: Rule, heads: int, key_size: int, value_size: int, backend: str, erases: bool) -> None:
         super().__init__()
-        self.rule, self.backend, self.erases = delta2 if rule == "delta2" else oja2, backend, erases
+        self.oja, self.backend, self.erases = rule == "oja2", backend, erases
+        self.sizes = (value_size, key_size) if self.oja else (key_size, value_size)
         self.numbers = heads * key_size * value_size
+        self.query = nn.Identity()
 
     def forward(
         self,
-        q: Tensor,
         k: Tensor,
         v: Tensor,
         log_decay: Tensor,
         cache: Cache | None,
         erase: Tensor | None = None,
         write: Tensor | None = None,
-    ) -> Tensor:
+    ) -> Writes:
+        address, payload = (v, k) if self.oja else (k, v)
         state = None if cache is None else cache.states.get(self)
-        out, state = self.rule(q, k, v, log_decay, erase, write, state, self.backend)
+        return Writes(address, payload, log_decay, erase, write, state, self.oja)
+
+    def read(self, q: Tensor, writes: Writes, cache: Cache | None) -> Tensor:
+        """What q, shaped like the key, finds after each token's write. It is shaped like the value."""
+        out, state = rules.scan(self.query(q), writes, self.backend)
         if cache is not None:
             cache.states[self] = state
+        return out
+
+    def read_through(
+        self,
+        q: Tensor,
+        writes: Writes,
+        between: Callable[[Tensor], Tensor],
+        other: "Memory",
+        other_writes: Writes,
+        cache: Cache | None,
+    ) -> Tensor:
+        """`other.read(between(self.read(q)))`, asked at once so that a back end may advance both states together."""
+        out, *states = rules.two_stage(
+            self.query(q), writes, other_writes, lambda u: other.query(between(u)), self.backend
+        )
+        if cache is not None:
+            cache.states[self], cache.states[other] = states
         return out
 
     def own_cost(self, seq_len: int) -> Cost:
@@ -61,7 +78,8 @@ class Memory(nn.Module):
 class Stage(nn.Module):
     """A memory with its decay, erase and write gates. Decay and erase go with the address, write with the payload.
 
-    `side` picks the settings: `key_gates` or `value_gates`, and whether `scaling` applies.
+    `side` picks the settings: `key_gates` or `value_gates`, and whether `scaling` applies. The caller multiplies the
+    query by `scale`.
     """
 
     def __init__(
@@ -76,7 +94,8 @@ class Stage(nn.Module):
     ) -> None:
         super().__init__()
         d, self.heads = arch.d_model, arch.n_heads
-        self.sizes = (key_size, value_size) if rule == "delta2" else (value_size, key_size)
+        self.memory = Memory(rule, self.heads, key_size, value_size, backend, erases=True)
+        self.sizes = self.memory.sizes
         self.scale = key_size**-0.5 if arch.gsa2.scaling in ("both", side) else 1.0
         self.coupled = (arch.gsa2.key_gates if side == "key" else arch.gsa2.value_gates) == "coupled"
         self.decay: Decay = decay(arch, self.sizes[0])
@@ -84,16 +103,15 @@ class Stage(nn.Module):
             self.beta = Linear(d, self.heads)
         else:
             self.erase, self.write = (Linear(d, self.heads * size) for size in self.sizes)
-        self.memory = Memory(rule, self.heads, key_size, value_size, backend, erases=True)
 
-    def forward(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
-        """The layer's input [B, T, d], q and k [B, T, H, key_size] and v [B, T, H, value_size] to a read like v."""
+    def forward(self, x: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Writes:
+        """What its memory is to be written, from the layer's input [B, T, d], and k and v, [B, T, H, size]."""
         if self.coupled:
             beta = torch.sigmoid(self.beta(x))[..., None]
             erase, write = (beta.expand(-1, -1, -1, size) for size in self.sizes)
         else:
             erase, write = (torch.sigmoid(gate(x)).unflatten(-1, (self.heads, -1)) for gate in (self.erase, self.write))
-        return self.memory(q * self.scale, k, v, self.decay(x), cache, erase, write)
+        return self.memory(k, v, self.decay(x), cache, erase, write)
 
 
 class MemoryMixer(Mixer):

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig, Rule
-from lit_tidegsa.nn.layers import l2
 from lit_tidegsa.nn.mixers.decay import ValueDecay
+from lit_tidegsa.nn.mixers.features import l2
 from lit_tidegsa.nn.mixers.memory import MemoryMixer, Side, Stage, as_value
 
 
@@ -20,7 +20,8 @@ class _OneStage(MemoryMixer):
         self.stage = Stage(arch, backend, self.side, self.rule, arch.key_size, arch.value_size, ValueDecay)
 
     def recall(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
-        return self.stage(x, l2(q), l2(k), as_value(v, self.rule), cache)
+        writes = self.stage(x, l2(k), as_value(v, self.rule), cache)
+        return self.stage.memory.read(l2(q) * self.stage.scale, writes, cache)
 
 
 class Gdn2(_OneStage):
