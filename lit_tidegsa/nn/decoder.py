@@ -77,6 +77,10 @@ class Decoder(nn.Module):
 
     def forward(self, input_ids: Tensor, cache: Cache | None = None) -> Tensor:
         """Token ids [B, T] to logits [B, T, vocab]. With a cache, the tokens continue those it has seen."""
+        return self.logits(self.hidden(input_ids, cache))
+
+    def hidden(self, input_ids: Tensor, cache: Cache | None = None) -> Tensor:
+        """What the head reads, [B, T, d]."""
         embedded = self.embedding(input_ids)
         memory = None if self.banks is None else self.banks(input_ids, embedded)
         h = self.embedding_norm(embedded)
@@ -84,8 +88,14 @@ class Decoder(nn.Module):
             h = layer(h, memory, cache)
         if cache is not None:
             cache.length += input_ids.shape[1]
-        h = self.norm(h)
-        return F.linear(h, self.embedding.weight) if self.head is None else self.head(h)
+        return self.norm(h)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.head or self.embedding).weight
 
     def own_cost(self, seq_len: int) -> Cost:
         tied = self.embedding.weight.numel() if self.head is None else 0

@@ -11,13 +11,12 @@ from typing import Any
 
 import lightning
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lit_tidegsa.data.batches import IGNORE, Batch, HeldOutBatches, TrainingBatches
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.nn.decoder import Decoder
-from lit_tidegsa.nn.layers import widened
+from lit_tidegsa.nn.loss import objective, score
 from lit_tidegsa.train import scores
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.optimiser import adamw, learning_rate
@@ -34,7 +33,7 @@ class LanguageModel(lightning.LightningModule):
         self.grad_norm: Tensor | None = None
         self.scores: dict[str, float] = {}
         """The metrics of the last validation or test, the same on every rank."""
-        self._sums = torch.zeros(2, scores.DECILES + 1, dtype=torch.float64)
+        self._sums = torch.zeros(3, scores.DECILES + 1, dtype=torch.float64)
 
     def summed(self, value: Tensor) -> Tensor:
         """The sum over ranks."""
@@ -48,26 +47,18 @@ class LanguageModel(lightning.LightningModule):
         *earlier, last = self._micro_batches(batch)
         for micro in earlier:
             # DDP arms its all-reduce when this method returns, so these passes only add to the local gradients.
-            objective = self._objective(micro, targets)
+            share = self._objective(micro, targets)
             with torch.autocast(self.device.type, enabled=False):
-                self.trainer.strategy.backward(objective, None)
+                self.trainer.strategy.backward(share, None)
         return self._objective(last, targets)
 
     def optimizer_zero_grad(self, *_: Any) -> None:
         """Lightning calls this after `training_step`, where it would discard the earlier micro-batches."""
 
     def _objective(self, batch: Batch, targets: Tensor) -> Tensor:
-        logits, nats = self._forward(batch)
-        total = nats.sum()
-        self.loss_share += total.detach() / targets
-        if weight := self.config.model.optim.z_loss:
-            total = total + weight * (logits.logsumexp(-1).square() * (batch.targets.flatten() != IGNORE)).sum()
+        total, nats = objective(self.decoder, *batch, self.config.model.optim.z_loss)
+        self.loss_share += nats / targets
         return total * self.trainer.world_size / targets  # DDP takes the mean over ranks.
-
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The logits, [tokens, vocab], and each target's loss, which is 0 where it is not scored."""
-        logits = widened(self.decoder(batch.inputs)).flatten(0, 1)
-        return logits, F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE, reduction="none")
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         size = self.config.data.micro_batch_size or len(batch.inputs)
@@ -100,14 +91,13 @@ class LanguageModel(lightning.LightningModule):
 
     def validation_step(self, batch: Batch) -> None:
         for micro in self._micro_batches(batch):
-            targets, nats = micro.targets.flatten(), self._forward(micro)[1]
-            amounts = torch.stack([nats.double(), (targets != IGNORE).double()])
-            self._sums.index_add_(1, self.groups[targets.clamp(min=0)], amounts)
+            amounts = torch.stack([part.double() for part in (*score(self.decoder, *micro), micro.targets != IGNORE)])
+            self._sums.index_add_(1, self.groups[micro.targets.flatten().clamp(min=0)], amounts.flatten(1))
 
     def on_validation_epoch_end(self) -> None:
         split = "test" if self.trainer.testing else "val"
-        nats, tokens = self.summed(self._sums).tolist()
-        found = scores.summarise(nats, tokens, self.corpus.tokens[split], self.corpus.text_bytes[split])
+        nats, hits, tokens = self.summed(self._sums).tolist()
+        found = scores.summarise(nats, hits, tokens, self.corpus.tokens[split], self.corpus.text_bytes[split])
         self.scores = {f"{split}/{name}": value for name, value in found.items()}
 
     on_test_epoch_start = on_validation_epoch_start

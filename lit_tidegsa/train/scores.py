@@ -15,7 +15,7 @@ _GROUPS = {
     "loss_common": range(DECILES - 3, DECILES),
     **{f"loss_decile_{decile}": range(decile, decile + 1) for decile in range(DECILES)},
 }
-NAMES = (*_GROUPS, "ppl", "bpb", "tokens")
+NAMES = (*_GROUPS, "ppl", "bpb", "accuracy", "tokens")
 
 
 def frequency_groups(counts: Tensor) -> Tensor:
@@ -27,14 +27,16 @@ def frequency_groups(counts: Tensor) -> Tensor:
     return groups
 
 
-def summarise(nats: list[float], tokens: list[float], split_tokens: int, split_bytes: int) -> dict[str, float]:
-    """The metrics from each group's summed loss and count. One with nothing behind it is left out."""
+def summarise(
+    nats: list[float], hits: list[float], tokens: list[float], split_tokens: int, split_bytes: int
+) -> dict[str, float]:
+    """The metrics from each group's summed loss, right guesses and count. One with nothing behind it is left out."""
     scores = {}
     for name, groups in _GROUPS.items():
         if count := sum(tokens[group] for group in groups):
             scores[name] = sum(nats[group] for group in groups) / count
     if scores:
-        scores["tokens"] = sum(tokens)
+        scores |= {"tokens": sum(tokens), "accuracy": sum(hits) / sum(tokens)}
         if scores["loss"] < 700:  # Beyond this, exp overflows.
             scores["ppl"] = math.exp(scores["loss"])
         if sum(tokens) == split_tokens and split_bytes:  # Only the whole split's bytes are known.

@@ -1,0 +1,91 @@
+"""The output head and the cross-entropy in one step, a few rows at a time, so that no tensor holds all the logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def rows_at_once(vocab_size: int, device: torch.device) -> int:
+    """Each piece reads the head and adds to its gradient, which a GPU hides only behind a far larger product."""
+    return max(256, (2**28 if device.type == "cuda" else 2**20) // vocab_size)
+
+
+def summed_cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float = 0.0) -> tuple[Tensor, Tensor]:
+    """For logits = hidden @ headᵀ, from [N, d] and [vocab, d], and targets [N].
+
+    Returns:
+        The objective, Σ nats + z_loss · Σ logsumexp², and Σ nats alone, which has no gradient.
+    """
+    return _CrossEntropy.apply(hidden, head, targets, z_loss)
+
+
+@torch.no_grad()
+def nats_and_hits(hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's loss, and whether it is the first of the likeliest ids. Both are [N]."""
+    nats = hidden.new_empty(targets.shape, dtype=torch.promote_types(head.dtype, torch.float32))
+    hits = torch.empty_like(targets, dtype=torch.bool)
+    for rows, logits in _logits(*_cast(hidden, head)):
+        hits[rows] = logits.max(-1).indices == targets[rows]
+        nats[rows] = -_log_softmax_(logits).gather(1, targets[rows, None])[:, 0]
+    return nats, hits
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradients are formed in the forward pass, while each piece of the logits is at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
+        wide = torch.promote_types(head.dtype, torch.float32)
+        d_hidden, d_head = torch.empty_like(hidden, dtype=wide), torch.zeros_like(head, dtype=wide)
+        nats, partitions = hidden.new_empty(2, len(targets), 1, dtype=wide)
+        hidden, head = _cast(hidden, head)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows, logits in _logits(hidden, head):
+                wanted = targets[rows, None]
+                chosen = logits.gather(1, wanted)
+                nats[rows] = -_log_softmax_(logits).gather(1, wanted)
+                partitions[rows] = chosen + nats[rows]
+                d_logits = logits.exp_()
+                if z_loss:
+                    d_logits *= 1 + 2 * z_loss * partitions[rows]
+                d_logits = d_logits.scatter_(1, wanted, d_logits.gather(1, wanted) - 1).to(head.dtype)
+                d_hidden[rows] = d_logits @ head
+                if head.dtype == wide:
+                    d_head.addmm_(d_logits.T, hidden[rows])
+                else:
+                    d_head += d_logits.T @ hidden[rows]
+        ctx.save_for_backward(d_hidden, d_head)
+        total = nats.sum()
+        ctx.mark_non_differentiable(total)
+        return total + z_loss * partitions.square().sum() if z_loss else total.clone(), total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_objective: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        d_hidden, d_head = ctx.saved_tensors
+        return d_hidden * d_objective, d_head * d_objective, None, None
+
+
+def _cast(hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+    """As autocast would for the product."""
+    kind = hidden.device.type
+    lowered = torch.is_autocast_enabled(kind) and head.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(kind) if lowered else head.dtype
+    return hidden.to(dtype), head.to(dtype)
+
+
+def _logits(hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Pieces in at least fp32. They share one buffer: on a CPU, fresh pages cost as much as the softmax."""
+    size = rows_at_once(len(head), hidden.device)
+    buffer = hidden.new_empty(min(size, len(hidden)), len(head))
+    for start in range(0, len(hidden), size):
+        part = hidden[start : start + size]
+        logits = torch.mm(part, head.T, out=buffer[: len(part)])
+        yield slice(start, start + size), logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _log_softmax_(logits: Tensor) -> Tensor:
+    """In place on a CPU. No GPU kernel promises to read a row before it writes it."""
+    return torch.log_softmax(logits, -1, out=logits) if logits.is_cpu else logits.copy_(logits.log_softmax(-1))
