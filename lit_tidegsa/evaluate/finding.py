@@ -24,3 +24,10 @@ class Finding:
     """Called within `canvas.house_style`."""
     caption: str = ""
     """How it was measured, and any limit of that."""
+    inputs: str = ""
+    """A digest of any input that `key` does not pin down, such as a file's text. Other inputs get another name."""
+
+
+def varied(key: str, **settings: object) -> str:
+    """`key` for a measurement with other than the usual settings: `eval/piqa.limit_200`. None marks a usual one."""
+    return key + "".join(f".{name}_{value}" for name, value in settings.items() if value is not None)

@@ -8,6 +8,7 @@ import os
 import re
 import sqlite3
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -177,9 +178,10 @@ class Store:
                     return found
 
     def history(self, run_id: str, key: str) -> dict[int, float]:
-        """A metric's values by step, in order."""
+        """A metric's values by step, in order. Of two at one step, the later counts, as in `Run.metrics`."""
         with self._explained():
-            return dict(sorted((metric.step, metric.value) for metric in self._client.get_metric_history(run_id, key)))
+            found = self._client.get_metric_history(run_id, key)
+        return {one.step: one.value for one in sorted(found, key=lambda one: (one.step, one.timestamp))}
 
     def log(self, run_id: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, str] | None = None) -> None:
         named = [entities.Param(clean_key(key), param_text(value)) for key, value in (params or {}).items()]
@@ -189,6 +191,23 @@ class Store:
 
     def log_rows(self, run_id: str, rows: Sequence[Row]) -> None:
         self._client.log_batch(run_id, metrics=[entities.Metric(*row) for row in rows])
+
+    def log_scores(self, run_id: str, scores: Mapping[str, float], step: int) -> dict[str, float]:
+        """Make these the run's values at `step`, and return the different ones that they replace.
+
+        MLflow cannot delete a value. It takes the one with the latest time, and clocks differ between machines.
+        """
+        rows, replaced = [], {}
+        with self._explained():
+            known = self._client.get_run(run_id).data.metrics
+            for key, value in scores.items():
+                history = self._client.get_metric_history(run_id, key) if key in known else []
+                last = max((one for one in history if one.step == step), key=lambda one: one.timestamp, default=None)
+                if last is None or last.value != value:
+                    rows.append(Row(key, value, max(time.time_ns() // 10**6, last.timestamp + 1 if last else 0), step))
+                    replaced |= {key: last.value} if last else {}
+            self.log_rows(run_id, rows)
+        return replaced
 
     def log_text(self, run_id: str, name: str, text: str) -> None:
         with self._explained():

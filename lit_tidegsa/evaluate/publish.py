@@ -1,0 +1,164 @@
+"""Filing findings in MLflow, under names that no other measurement of that run can share.
+
+Commands reach this through `commands.outputs`, which also has their flags and prints each finding.
+"""
+
+import functools
+import hashlib
+import math
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from lit_tidegsa import __version__
+from lit_tidegsa.console import log, printable
+from lit_tidegsa.errors import StoreError, UserError
+from lit_tidegsa.evaluate.finding import Finding, varied
+from lit_tidegsa.evaluate.rendering import files_of
+from lit_tidegsa.evaluate.subject import Subject
+from lit_tidegsa.files import digest, replacing
+from lit_tidegsa.train.tracking import Ending, Run, Store, named_lock, without_passwords
+
+EXPERIMENT = "tidegsa-models"
+"""Holds a run for each measured model that has none from training."""
+MODEL_TAG = "tidegsa.model"
+INPUTS_TAG = "tidegsa.inputs."
+"""With a finding's key after it: a digest of what was measured. Two runs' numbers are comparable if theirs agree."""
+
+_LONGEST_PART = 100
+
+
+def publish(subject: Subject, findings: Iterable[Finding], out: Path | None = None) -> list[str]:
+    """Log each finding, and write its files under `out` too. Returns the keys that they were filed under."""
+    publisher = Publisher(subject, out)
+    return [publisher.publish(finding) for finding in findings]
+
+
+class Publisher:
+    """Raises `StoreError` if MLflow does not take a finding. The files in `out` are written all the same."""
+
+    def __init__(self, subject: Subject, out: Path | None = None, logged: bool = True) -> None:
+        self.subject, self.out, self.logged = subject, out, logged
+
+    def publish(self, finding: Finding) -> str:
+        key = _cleaned(finding.key + _departures(self.subject))
+        try:
+            if self.logged:
+                key = self._log_numbers(finding, key)
+        finally:
+            files = self._files(finding) if self.logged or self.out else {}
+            if self.out:
+                _write(self.out, key, files)
+        if self.logged:
+            self._log_files(key, files)
+        return key
+
+    @functools.cached_property
+    def store(self) -> Store:
+        try:
+            return Store()
+        except OSError as error:
+            raise StoreError(f"cannot open the MLflow store: {error}") from None
+
+    @functools.cached_property
+    def run_id(self) -> str:
+        """The run that trained the model, or else the model's own, which is made if need be."""
+        subject, store = self.subject, self.store
+        if subject.run_id and store.run(subject.run_id):
+            return subject.run_id
+        identity, experiment = _identity(subject), store.experiment(EXPERIMENT)
+        with named_lock(identity):
+            for run in store.runs(experiment):
+                if run.tags.get(MODEL_TAG) == identity:
+                    return run.id
+            origin = {"tidegsa.checkpoint_run": subject.run_id} if subject.run_id else {}
+            return store.new_folder_run(experiment, printable(subject.name), {MODEL_TAG: identity, **origin})
+
+    def _log_numbers(self, finding: Finding, key: str) -> str:
+        store, step, inputs = self.store, self.subject.step, digest([finding.key, finding.inputs])
+        with named_lock(f"measured-{self.run_id}"):
+            run = store.run(self.run_id)
+            if run is None:
+                raise StoreError(f"the MLflow run {self.run_id} has been deleted")
+            if self._is_midway(run):
+                key = varied(key, step=step)
+            if run.tags.get(INPUTS_TAG + key, inputs) != inputs:
+                taken, key = key, f"{key}.{inputs[:8]}"
+                log.warning(f"the run has {taken} from other input, so this is filed as {key}")
+            store.log(run.id, tags={INPUTS_TAG + key: inputs})
+            replaced = store.log_scores(run.id, _scores(finding, key), step)
+        if replaced:
+            name, old = next(iter(replaced.items()))
+            more = f", and {len(replaced) - 1} more" if len(replaced) > 1 else ""
+            log.warning(f"replaced earlier values that differ: {name} was {old:.8g}{more}")
+        return key
+
+    def _is_midway(self, run: Run) -> bool:
+        """A report takes a metric for that of the finished model, so other weights must not use its name."""
+        if MODEL_TAG in run.tags:
+            return False
+        last = max(self.store.history(run.id, "train/loss"), default=None)
+        return run.ending not in (Ending.COMPLETED, Ending.EARLY) or last != self.subject.step
+
+    def _files(self, finding: Finding) -> dict[str, bytes]:
+        origin = f"{self.subject.name}, step {self.subject.step}; lit_tidegsa {__version__}"
+        return files_of(finding) | {"txt": f"{printable(finding.caption)}\n\n{printable(origin)}\n".encode()}
+
+    def _log_files(self, key: str, files: dict[str, bytes]) -> None:
+        with tempfile.TemporaryDirectory() as staging:
+            _write(Path(staging), key, files)
+            try:
+                self.store.log_folder(self.run_id, Path(staging))
+            except Exception as error:  # Each artifact store has its own errors.
+                raise StoreError(f"MLflow has the numbers but no files: {without_passwords(str(error))}") from None
+
+
+def _departures(subject: Subject) -> str:
+    """The ways in which the model is run other than as it was stored, as the end of a key."""
+    dtype = subject.model.norm.weight.dtype
+    return varied("", dtype=None if dtype == torch.float32 else str(dtype).removeprefix("torch."))
+
+
+def _identity(subject: Subject) -> str:
+    """By content, since a folder may be renamed, or written again with other weights."""
+    weights = hashlib.sha256()
+    for name, tensor in sorted(subject.model.state_dict().items()):
+        weights.update(name.encode())
+        weights.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    tokenizer = subject.stored_tokenizer and subject.stored_tokenizer.fingerprint
+    return digest([weights.hexdigest(), subject.model.arch.to_dict(), tokenizer, subject.context])
+
+
+def _scores(finding: Finding, key: str) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    for name, value in finding.metrics.items():
+        if not math.isfinite(value):  # MLflow would store infinity as a large number.
+            log.warning(f"{key}/{printable(name)} is {value}, so it is not logged")
+        elif (cleaned := f"{key}/{_cleaned(name)}") in scores:
+            scores[f"{cleaned}.{digest(name)[:8]}"] = float(value)
+        else:
+            scores[cleaned] = float(value)
+    return scores
+
+
+def _cleaned(key: str) -> str:
+    """Fit to name both a metric and a file: `eval/mqar:pairs=8` becomes `eval/mqar.pairs_8`."""
+    parts = []
+    for part in key.split("/"):
+        text = re.sub(r"[^\w.\-]|^\.|^$", "_", re.sub("[:,]", ".", part))
+        if len(text.encode()) > _LONGEST_PART:
+            text = f"{text.encode()[: _LONGEST_PART - 9].decode(errors='ignore')}.{digest(part)[:8]}"
+        parts.append(text)
+    return "/".join(parts)
+
+
+def _write(folder: Path, key: str, files: dict[str, bytes]) -> None:
+    try:
+        for extension, content in files.items():
+            with replacing(folder / f"{key}.{extension}") as file:
+                file.write(content)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error}") from None

@@ -1,0 +1,89 @@
+"""A finding as the terminal shows it, and as files."""
+
+import csv
+import io
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lit_tidegsa.canvas import house_style
+from lit_tidegsa.console import printable
+from lit_tidegsa.evaluate.finding import Finding
+
+Cell = str | int | float | None
+
+_MOST_ROWS = 40
+_MOST_METRICS = 12
+_DOTS_AN_INCH = 200
+
+
+def show(console: Console, finding: Finding) -> None:
+    """Its key, table, metrics and caption. What is too long for a screen is cut, and the files have it whole."""
+    console.print(Text(printable(finding.key), "bold underline"), soft_wrap=True)
+    if finding.rows:
+        console.print(_table(finding.rows[:_MOST_ROWS]))
+        if len(finding.rows) > _MOST_ROWS:
+            console.print(Text(f"and {len(finding.rows) - _MOST_ROWS:,} more rows, in the CSV file", "dim"))
+    # A number that the table has is not said twice.
+    shown = {value for row in finding.rows[:_MOST_ROWS] for value in row.values()}
+    others = [f"{printable(name)} {_text(value)}" for name, value in finding.metrics.items() if value not in shown]
+    if len(others) > _MOST_METRICS:
+        others[_MOST_METRICS:] = [f"and {len(others) - _MOST_METRICS:,} more"]
+    for text, style in ((", ".join(others), "bold"), (printable(finding.caption), "dim")):
+        if text:
+            console.print(Text(text, style), soft_wrap=not console.is_terminal)
+    console.print()
+
+
+def files_of(finding: Finding) -> dict[str, bytes]:
+    """The table and the figure, by extension."""
+    files = {}
+    if rows := finding.rows or [{"metric": name, "value": value} for name, value in finding.metrics.items()]:
+        columns, text = _columns(rows), io.StringIO()
+        csv.writer(text).writerows(
+            map(inert, line) for line in [columns, *([row.get(column) for column in columns] for row in rows)]
+        )
+        files["csv"] = text.getvalue().encode("utf-8-sig", "backslashreplace")  # Excel needs the mark to read UTF-8.
+    if finding.draw is not None:
+        with house_style():
+            figure = finding.draw()
+            for extension, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+                figure.savefig(drawn := io.BytesIO(), format=extension, dpi=_DOTS_AN_INCH, metadata=metadata)
+                figure.set_layout_engine(None)  # Otherwise each file costs another layout.
+                files[extension] = drawn.getvalue()
+    return files
+
+
+def inert(value: Cell) -> Cell:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r\n]", value) else value
+
+
+def _columns(rows: list[dict[str, Cell]]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row))
+
+
+def _table(rows: list[dict[str, Cell]]) -> Table:
+    table, columns = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True), _columns(rows)
+    for column in columns:
+        words = any(isinstance(row.get(column), str) for row in rows)
+        widest = None if words else max(len(_text(row.get(column))) for row in rows)  # A number is never folded.
+        table.add_column(
+            Text(printable(column)), justify="left" if words else "right", min_width=widest, overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(_text(row.get(column))) for column in columns))
+    return table
+
+
+def _text(value: Cell) -> str:
+    if value is None or isinstance(value, str):
+        return printable(value or "")
+    if isinstance(value, int):
+        return f"{value:,}"
+    if value == 0 or 1e-3 <= abs(value) < 1e3:
+        return f"{value:.4f}"
+    return f"{value:,.1f}" if 1e3 <= abs(value) < 1e9 else f"{value:.3e}"
