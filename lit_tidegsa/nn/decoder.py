@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lit_tidegsa.errors import SettingError
 from lit_tidegsa.nn import tide
@@ -12,6 +13,7 @@ from lit_tidegsa.nn.costs import Cost, count_costs
 from lit_tidegsa.nn.layers import Linear, RMSNorm, SwiGLU, Table
 from lit_tidegsa.nn.mixers.lookup import build_mixer, check_options, mixer_class
 from lit_tidegsa.nn.mixers.options import options_of
+from lit_tidegsa.ops.banks import Memory
 from lit_tidegsa.ops.rules import choose_backend
 
 _BACKBONE_KEYS = {"vocab_size", "d_model", "n_layers", "mlp_hidden", "mixers"}
@@ -43,7 +45,7 @@ class Block(nn.Module):
         self.mlp = SwiGLU(arch.d_model, arch.mlp_size)
         self.tide = tide.Injection(arch) if arch.tide.banks and index in arch.tide_layers else None
 
-    def forward(self, h: Tensor, memory: Tensor | None, cache: Cache | None) -> Tensor:
+    def forward(self, h: Tensor, memory: Memory | None, cache: Cache | None) -> Tensor:
         x = self.mixer_norm(h)
         if cache is not None and cache.padding is not None:
             # Zeros write nothing, so recurrent states and convolution tails are still empty when a row's text begins.
@@ -66,10 +68,12 @@ class Decoder(nn.Module):
         self.backend = choose_backend(backend)
         self.embedding = Table(arch.vocab_size, arch.d_model)
         self.embedding_norm = RMSNorm(arch.d_model, arch.norm_eps) if arch.embedding_norm else nn.Identity()
-        self.banks = tide.Banks(arch, arch.vocab_size) if arch.tide.banks else None
+        self.banks = tide.Banks(arch, arch.vocab_size, self.backend) if arch.tide.banks else None
         self.layers = nn.ModuleList(Block(arch, index, self.backend) for index in range(arch.n_layers))
         self.norm = RMSNorm(arch.d_model, arch.norm_eps)
         self.head = None if arch.tie_embeddings else Linear(arch.d_model, arch.vocab_size)
+        self.checkpoint_activations = False
+        """Keep only each layer's input for the backward pass, and compute the rest again."""
 
     def new_cache(self, padding: Tensor | None = None) -> Cache:
         """An empty cache for decoding. `padding`, [B], counts the filler tokens at the start of each row."""
@@ -82,10 +86,12 @@ class Decoder(nn.Module):
     def hidden(self, input_ids: Tensor, cache: Cache | None = None) -> Tensor:
         """What the head reads, [B, T, d]."""
         embedded = self.embedding(input_ids)
-        memory = None if self.banks is None else self.banks(input_ids, embedded)
+        memories = iter(() if self.banks is None else self.banks(input_ids, embedded))
         h = self.embedding_norm(embedded)
+        again = self.checkpoint_activations and cache is None and torch.is_grad_enabled()
         for layer in self.layers:
-            h = layer(h, memory, cache)
+            memory = None if layer.tide is None else next(memories)
+            h = checkpoint(layer, h, memory, None, use_reentrant=False) if again else layer(h, memory, cache)
         if cache is not None:
             cache.length += input_ids.shape[1]
         return self.norm(h)

@@ -1,0 +1,164 @@
+"""TIDE's look-up, norm and routed mix: m_l = Σ_k a_lk · RMSNorm(E_k[v]) for each layer l.
+
+Autograd would hold the memory as [tokens, K, D], and make and add up a gradient of that size in every layer. But the
+gradient of a bank's row is only Σ_l a_lk · dm_l over the tokens that read it. So each layer hands its a and dm back to
+the look-up, which forms the tables' gradients once, and only for the rows that were read.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FEW_TOKENS = 16
+
+
+class Memory(NamedTuple):
+    """What one layer mixes. It is good for that layer alone."""
+
+    form: str
+    source: tuple[Any, ...]
+    banks: int
+    slots: tuple[Tensor, Tensor] | None = None
+    """Stand-ins, [N, K] and [N, D], whose "gradients" carry the layer's a and dm to the look-up."""
+
+
+def look_up(
+    ids: Tensor, tables: Sequence[Tensor], gains: Tensor, eps: float, layers: int, backend: str, sparse: bool = False
+) -> list[Memory]:
+    """The memory of N tokens, once for each of `layers`.
+
+    Args:
+        ids: [N].
+        tables: K of [vocab, D].
+        gains: [K, D].
+        backend: `reference` (plain autograd), `torch` or `triton`.
+        sparse: Give each table's gradient as a sparse tensor of the rows that were read.
+    """
+    banks = len(tables)
+    learning = torch.is_grad_enabled() and any(part.requires_grad for part in (gains, *tables))
+    if backend == "reference" or not len(ids) or (backend == "torch" and not learning and len(ids) <= _FEW_TOKENS):
+        rows = torch.stack([torch.embedding(table, ids, sparse=sparse) for table in tables], dim=1)
+        rows = F.rms_norm(_wide(rows), gains.shape[1:], eps=eps) * gains
+        if backend == "torch" and len(ids) == 1 and not torch.is_autocast_enabled(ids.device.type):
+            # Decoding pays by the operation. With the null bank as a row, a layer's mix is a single product.
+            return layers * [Memory("token", (F.pad(rows[0], (0, 0, 0, 1)),), banks)]
+        return layers * [Memory("rows", (rows,), banks)]
+
+    with torch.no_grad():
+        if backend == "triton":
+            from lit_tidegsa.ops.kernels import tide
+
+            source = tide.source(ids, tables, gains, eps)
+        else:
+            source = _distinct_rows(ids, tables, gains, eps)
+    if not learning:
+        return layers * [Memory(backend, source, banks)]
+    slots = _LookUp.apply(ids, eps, layers, sparse, gains, *tables)
+    return [Memory(backend, source, banks, pair) for pair in zip(slots[:layers], slots[layers:], strict=True)]
+
+
+def mix(weights: Tensor, memory: Memory) -> Tensor:
+    """Σ_k weights[b, t, k] · M_k of that token, in at least fp32: [B, T, K or K + 1] to [B, T, D]."""
+    form, source, banks, slots = memory
+    shape, weights = weights.shape, _wide(weights)
+    if form == "token":
+        return torch.matmul(weights, source[0][: shape[2]] if shape[2] == banks else source[0])
+    weights = weights.flatten(0, 1)[:, :banks]
+    if form == "rows":
+        out = (weights.unsqueeze(2) * source[0]).sum(1)
+    elif form == "triton":
+        from lit_tidegsa.ops.kernels import tide
+
+        out = tide.mix(weights, *source)
+    else:
+        out = F.embedding_bag(*source, mode="sum", per_sample_weights=weights.contiguous())
+    return (out if slots is None else _HandBack.apply(out, weights.detach(), *slots)).unflatten(0, shape[:2])
+
+
+def _distinct_rows(ids: Tensor, tables: Sequence[Tensor], gains: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Each token's K places, [N, K], among the normalised rows of the distinct ids, [K · distinct, D]."""
+    distinct, places = ids.unique(return_inverse=True)
+    gains = _wide(gains)
+    rows = gains.new_empty(len(tables), len(distinct), gains.shape[1])
+    for table, gain, out in zip(tables, gains, rows, strict=True):
+        torch.mul(_unit_rows(table, distinct, eps)[0], gain, out=out)
+    return places[:, None] + len(distinct) * torch.arange(len(tables), device=ids.device), rows.flatten(0, 1)
+
+
+def _unit_rows(table: Tensor, ids: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The rows at an RMS of 1, and the factor that took them there."""
+    rows = _wide(table.index_select(0, ids))
+    factor = (torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_() / rows.shape[1] + eps).rsqrt_()
+    return rows.mul_(factor), factor
+
+
+class _HandBack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, weights: Tensor, *slots: Tensor) -> Tensor:
+        ctx.save_for_backward(weights)
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
+        return d_out, None, ctx.saved_tensors[0], d_out
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ids: Tensor, eps: float, layers: int, sparse: bool, gains: Tensor, *tables: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(ids, gains, *tables)
+        ctx.eps, ctx.layers, ctx.sparse = eps, layers, sparse
+        return tuple(_wide(gains.new_zeros(())).expand(len(ids), size) for size in gains.shape for _ in range(layers))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *handed: Tensor) -> tuple[Tensor | None, ...]:
+        ids, gains, *tables = ctx.saved_tensors
+        distinct, d_memory = _by_row(ids, handed[: ctx.layers], handed[ctx.layers :])
+        d_gains, d_tables = [], []
+        for table, gain, d_rows, wanted in zip(tables, _wide(gains), d_memory, ctx.needs_input_grad[5:], strict=True):
+            unit, factor = _unit_rows(table, distinct, ctx.eps)
+            along = d_rows * unit
+            d_gains.append(along.sum(0))
+            d_rows.mul_(gain).addcmul_(unit, along.mul_(gain).mean(1, keepdim=True), value=-1).mul_(factor)
+            d_tables.append(_spread(distinct, d_rows, table, ctx.sparse) if wanted else None)
+        return None, None, None, None, torch.stack(d_gains), *d_tables
+
+
+def _by_row(ids: Tensor, weights: Sequence[Tensor], d_outs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The distinct ids, and Σ a · dm over the layers and the tokens of each: [K, distinct, D].
+
+    Each sum runs in a fixed order, which a scatter with atomic adds would not.
+    """
+    ordered, order = ids.sort(stable=True)
+    distinct, counts = ordered.unique_consecutive(return_counts=True)
+    layers, banks = len(weights), weights[0].shape[1]
+    terms = (layers * order[:, None] + torch.arange(layers, device=ids.device)).flatten()
+    starts = layers * (counts.cumsum(0) - counts) + len(terms) * torch.arange(banks, device=ids.device)[:, None]
+    summed = F.embedding_bag(
+        terms.repeat(banks),
+        torch.stack(list(d_outs), dim=1).flatten(0, 1),
+        starts.flatten(),
+        mode="sum",
+        per_sample_weights=torch.stack(list(weights), dim=1)[order].permute(2, 0, 1).flatten(),
+    )
+    return distinct, summed.unflatten(0, (banks, -1))
+
+
+def _spread(ids: Tensor, rows: Tensor, table: Tensor, sparse: bool) -> Tensor:
+    rows = rows.to(table.dtype)
+    return sparse_rows(ids, rows, table) if sparse else torch.zeros_like(table).index_copy_(0, ids, rows)
+
+
+def sparse_rows(ids: Tensor, rows: Tensor, like: Tensor) -> Tensor:
+    """A sparse tensor shaped like `like` that holds `rows` at `ids`, which are distinct and in order."""
+    return torch.sparse_coo_tensor(ids[None], rows, like.shape, is_coalesced=True, check_invariants=False)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x if x.itemsize >= 4 else x.float()

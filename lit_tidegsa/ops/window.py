@@ -1,0 +1,61 @@
+"""Causal attention over a window, at a cost of length × window."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_QUERIES = 256
+"""The most that share a mask."""
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Queries [B, H, T, D] on keys and values [B, H or fewer, S, D], causally unless there is a mask."""
+    return F.scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=k.shape[1] != q.shape[1]
+    )
+
+
+def in_blocks(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Each query sees `window` keys, itself included. There are more than `window` of them, and as many keys.
+
+    The first `window` queries are plainly causal. Each block of the rest sees its own keys and the window before
+    them, so all the blocks share one small mask.
+    """
+    batch, _, length, _ = q.shape
+    size = min(max(window // 2, 16), _QUERIES, length - window)
+    span = size + window
+
+    def blocks(x: Tensor, width: int) -> Tensor:
+        x = F.pad(x, (0, 0, 0, (window - length) % size))
+        return x.unfold(2, width, size).permute(0, 2, 1, 4, 3).flatten(0, 1)
+
+    band = torch.ones(size, span, dtype=torch.bool, device=q.device).triu(1).tril(window)
+    rest = attend(blocks(q[:, :, window:], size), blocks(k, span), blocks(v, span), band)
+    rest = rest.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)[:, :, : length - window]
+    return torch.cat([attend(q[:, :, :window], k[:, :, :window], v[:, :, :window]), rest], dim=2)
+
+
+def by_position(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, window: int) -> Tensor:
+    """For decoding: the queries belong to the last of the keys, whose `positions` [B or 1, S] are negative for filler."""
+    pieces, earlier = [], k.shape[2] - q.shape[2]
+    for start in range(earlier, k.shape[2], _QUERIES):
+        stop = start + _QUERIES
+        keys = slice(max(0, start - window + 1), stop)
+        key_at = positions[:, None, None, keys]
+        back = positions[:, None, start:stop, None] - key_at
+        # Filler sees itself, because a softmax over no keys is NaN.
+        mask = (back == 0) | ((back > 0) & (back < window) & (key_at >= 0))
+        pieces.append(attend(q[:, :, start - earlier : stop - earlier], k[:, :, keys], v[:, :, keys], mask))
+    return torch.cat(pieces or [q], dim=2)
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """`in_blocks` by PyTorch's FlashAttention, which takes 16-bit tensors on a GPU and skips what a mask would hide."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    batch, heads, length, _ = q.shape
+    q, k, v = (x.transpose(1, 2).flatten(0, 1).repeat_interleave(heads // x.shape[1], dim=1) for x in (q, k, v))
+    starts = length * torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    out = varlen_attn(q, k, v, starts, starts, length, length, window_size=(window - 1, 0))
+    assert isinstance(out, Tensor)
+    return out.unflatten(0, (batch, length)).transpose(1, 2)
