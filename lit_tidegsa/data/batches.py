@@ -7,12 +7,16 @@ import numpy as np
 import torch
 
 from lit_tidegsa.console import log
+from lit_tidegsa.data import tasks
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import SettingError
 
 IGNORE = -100
 """A target that is not scored."""
+
+Row = tuple[np.ndarray, np.ndarray]
+"""The inputs and targets of one sequence."""
 
 
 class Batch(NamedTuple):
@@ -23,7 +27,14 @@ class Batch(NamedTuple):
 
 
 def check_supply(corpus: Corpus, config: DataConfig, steps: int) -> None:
-    """Refuse a corpus too short for one sequence, and warn if `steps` would repeat it."""
+    """Refuse a corpus too short for one sequence, and warn if `steps` would repeat it or a setting has no effect."""
+    given, defaults = config.flat(), DataConfig().flat()
+    if ignored := [f"data.{key}" for key in config.unread if given[key] != defaults[key]]:
+        log.warning(f"{config.source} does not read {', '.join(ignored)}")
+    if shapes := config.shapes:
+        chance = sum(shape.chance * shape.queries for shape in shapes) / sum(shape.queries for shape in shapes)
+        log.info(f"Chance on {config.source} is an accuracy of {chance:.3f}")
+        return
     sequences = (corpus.tokens["train"] - 1) // config.seq_len
     if sequences < 1:
         raise SettingError(
@@ -39,42 +50,55 @@ def check_supply(corpus: Corpus, config: DataConfig, steps: int) -> None:
 
 
 class TrainingBatches:
-    """The training split in whole sequences, each seen once a pass, in an order drawn anew for each pass."""
+    """The training split in whole sequences, each seen once a pass, in an order drawn anew for each pass.
+
+    A recall task has no passes: each of its examples is drawn from the seed and its own number.
+    """
 
     def __init__(self, corpus: Corpus, config: DataConfig, seed: int) -> None:
-        self.ids, self.config, self.seed = corpus.ids("train"), config, seed
-        self.sequences = (len(self.ids) - 1) // config.seq_len
+        self.config, self.seed, self.shapes = config, seed, config.shapes
+        if not self.shapes:
+            self.ids = corpus.ids("train")
+            self.sequences = (len(self.ids) - 1) // config.seq_len
 
     def get(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        length, first = self.config.seq_len, step * self.config.batch_size
-        rows = []
-        for sample in range(first + rank, first + self.config.batch_size, world_size):
-            epoch, index = divmod(sample, self.sequences)
-            start = length * shuffled(index, self.sequences, f"{self.seed}/{epoch}")
-            rows.append(self.ids[start : start + length + 1])
-        return _batch(rows, length)
+        first, row = step * self.config.batch_size, self._example if self.shapes else self._sequence
+        samples = range(first + rank, first + self.config.batch_size, world_size)
+        return stacked(list(map(row, samples)), self.config.seq_len)
+
+    def _sequence(self, sample: int) -> Row:
+        epoch, index = divmod(sample, self.sequences)
+        start = self.config.seq_len * shuffled(index, self.sequences, f"{self.seed}/{epoch}")
+        return _shifted(self.ids[start : start + self.config.seq_len + 1])
+
+    def _example(self, sample: int) -> Row:
+        drawn = tasks.example(self.shapes[sample % len(self.shapes)], "train", f"{self.seed}/{sample}")
+        return answered(drawn.inputs, drawn.answers[0])
 
 
 class HeldOutBatches:
-    """Scores each token of a split exactly once. Every rank has the same number of batches."""
+    """Scores each token of a split, or each answer of a task, exactly once. All ranks have equally many batches."""
 
     def __init__(self, corpus: Corpus, config: DataConfig, split: str, rank: int = 0, world_size: int = 1) -> None:
         self.ids, self.end_of_text = corpus.ids(split), corpus.end_of_text
         self.config, self.rank, self.world_size = config, rank, world_size
-        self.starts = range(0, len(self.ids), config.seq_len)
+        self.starts = range(0, len(self.ids), config.seq_len * (2 if config.task_name else 1))
 
     def __len__(self) -> int:
         return -(-len(self.starts) // self.config.batch_size)
 
     def __getitem__(self, index: int) -> Batch:
-        size, length = self.config.batch_size, self.config.seq_len
+        size = self.config.batch_size
         if index >= len(self):
             raise IndexError(index)
-        rows = [
-            self.ids[start - 1 : start + length] if start else np.append(self.end_of_text, self.ids[:length])
-            for start in self.starts[index * size : (index + 1) * size][self.rank :: self.world_size]
-        ]
-        return _batch(rows, length)
+        starts = self.starts[index * size : (index + 1) * size][self.rank :: self.world_size]
+        return stacked(list(map(self._row, starts)), self.config.seq_len)
+
+    def _row(self, start: int) -> Row:
+        stop = start + self.config.seq_len
+        if self.config.task_name:
+            return answered(self.ids[start:stop], self.ids[stop : stop + self.config.seq_len])
+        return _shifted(self.ids[start - 1 : stop] if start else np.append(self.end_of_text, self.ids[:stop]))
 
 
 def shuffled(index: int, size: int, key: str) -> int:
@@ -95,9 +119,19 @@ def shuffled(index: int, size: int, key: str) -> int:
             return index
 
 
-def _batch(rows: list[np.ndarray], length: int) -> Batch:
+def _shifted(ids: np.ndarray) -> Row:
+    return ids[:-1], ids[1:]
+
+
+def answered(inputs: np.ndarray, answers: np.ndarray) -> Row:
+    """An example of a task, in which only the answers are scored."""
+    return inputs, np.where(answers == tasks.BLANK, IGNORE, answers.astype(np.int64))
+
+
+def stacked(rows: list[Row], length: int) -> Batch:
+    """Short rows are filled out at their end, where nothing is scored."""
     inputs = np.zeros((max(1, len(rows)), length), np.int64)
     targets = np.full_like(inputs, IGNORE)
-    for index, row in enumerate(rows):
-        inputs[index, : len(row) - 1], targets[index, : len(row) - 1] = row[:-1], row[1:]
+    for index, (seen, wanted) in enumerate(rows):
+        inputs[index, : len(seen)], targets[index, : len(wanted)] = seen, wanted
     return Batch(torch.from_numpy(inputs), torch.from_numpy(targets))

@@ -14,8 +14,9 @@ import filelock
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from lit_tidegsa.console import log, stderr
+from lit_tidegsa.data import tasks
 from lit_tidegsa.data.config import DataConfig
-from lit_tidegsa.data.corpus import Corpus, CorpusWriter
+from lit_tidegsa.data.corpus import Corpus, CorpusWriter, write_task
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import SPLITS, Splitter
@@ -38,8 +39,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "lit_tidegsa"
 
 
+def id_count(config: DataConfig) -> int:
+    """The number of ids in the corpus, found without preparing it."""
+    return config.shapes[0].vocab_size if config.task_name else vocabulary_size(config.tokenizer)
+
+
 def corpus_key(config: DataConfig) -> str:
     """Stands for everything that decides the tokens: the content of the source and tokenizer, and the settings."""
+    if config.task_name:
+        return digest([FORMAT, tasks.FORMAT, config.corpus_settings()])
     source, tokenizer = find_source(config), ready_made(config.tokenizer)
     content = {
         "source": [source.label, _content_digest(source.files)],
@@ -70,7 +78,10 @@ def prepare(config: DataConfig) -> Corpus:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
             try:
-                _tokenise(find_source(config), config, partial)
+                if config.task_name:
+                    write_task(config, partial)
+                else:
+                    _tokenise(find_source(config), config, partial)
                 if corpus_key(config) != folder.name:
                     raise UserError(f"{config.source} changed while it was being read; try again once it is whole")
                 partial.rename(folder)

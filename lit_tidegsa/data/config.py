@@ -1,9 +1,10 @@
 """The settings under `data`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from lit_tidegsa.errors import SettingError
+from lit_tidegsa.data.task_config import READS, Shape, TaskConfig
+from lit_tidegsa.errors import SettingError, nearest
 from lit_tidegsa.schema import Section, bounded
 
 HF_TOKEN_BUDGET = 100_000_000
@@ -15,7 +16,7 @@ class DataConfig(Section):
     """The text, its tokens and the batches."""
 
     source: str = "builtin:python"
-    """A file, folder or glob; hf:NAME[:CONFIG]; or builtin:python, the running Python's library and docs."""
+    """A file, folder or glob; hf:NAME[:CONFIG]; builtin:python, the running Python's library; or task:NAME."""
     tokenizer: str = "bpe:4096"
     """bpe:N, trained on the training split; bytes; a tokenizer.json; or a Hugging Face model name."""
     seq_len: int = bounded(256, least=1)
@@ -32,13 +33,21 @@ class DataConfig(Section):
     """Stop reading at this many training tokens. By default files are read whole, and an hf: source to 100M."""
     max_eval_bytes: int = bounded(4_000_000, least=1)
     """The cap on the text of the validation split, and on that of the test split."""
+    task: TaskConfig = field(default_factory=TaskConfig)
 
     def check(self) -> None:
         for key in ("source", "tokenizer", "text_column"):
             if not getattr(self, key).strip():
                 raise SettingError(key, "is empty")
-        if self.source.startswith(("builtin:", "task:")) and self.source != "builtin:python":
+        if self.source.startswith("builtin:") and self.source != "builtin:python":
             raise SettingError("source", f"there is no {self.source}; the one built-in source is builtin:python")
+        if self.task_name is not None:
+            if self.task_name not in READS:
+                raise SettingError(
+                    "source", f"there is no {self.source}. {nearest(self.source, (f'task:{name}' for name in READS))}"
+                )
+            if self.task.examples < len(self.shapes):
+                raise SettingError("task.examples", "is too few to hold each entry of pairs; raise it")
         if self.source.startswith("hf:") and not self.source.split(":")[1].strip():
             raise SettingError("source", "hf: needs the name of a data set, as in hf:NAME or hf:NAME:CONFIG")
         size = self.tokenizer.removeprefix("bpe:")
@@ -49,9 +58,28 @@ class DataConfig(Section):
     def token_budget(self) -> int | None:
         return self.max_tokens or (HF_TOKEN_BUDGET if self.source.startswith("hf:") else None)
 
+    @property
+    def task_name(self) -> str | None:
+        """None if the source is text."""
+        return self.source.removeprefix("task:") if self.source.startswith("task:") else None
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """The difficulties that a task's examples take in turn."""
+        return self.task.shapes(self.task_name, self.seq_len) if self.task_name else []
+
+    @property
+    def unread(self) -> list[str]:
+        """The keys that have no effect with this source."""
+        read = [f"task.{key}" for key in READS[self.task_name]] if self.task_name else _TEXT_KEYS
+        return [key for key in CORPUS_KEYS if key not in ("source", *read)]
+
     def corpus_settings(self) -> dict[str, Any]:
         """The settings that decide the tokens, as opposed to how they are batched."""
-        return {key: getattr(self, key) for key in CORPUS_KEYS} | {"max_tokens": self.token_budget}
+        if self.task_name:
+            return {"shapes": list(map(asdict, self.shapes)), "examples": self.task.examples}
+        return {key: getattr(self, key) for key in _TEXT_KEYS} | {"max_tokens": self.token_budget}
 
 
-CORPUS_KEYS = ("source", "tokenizer", "text_column", "text_unit", "max_tokens", "max_eval_bytes")
+_TEXT_KEYS = ("source", "tokenizer", "text_column", "text_unit", "max_tokens", "max_eval_bytes")
+CORPUS_KEYS = (*_TEXT_KEYS, *(f"task.{key}" for key in TaskConfig.types()))

@@ -1,7 +1,8 @@
 """A tokenised corpus on disk, and the writer that makes one.
 
 A folder holds `train.bin`, `val.bin` and `test.bin` (little-endian ids), `counts.npy`, `corpus.json`,
-`tokenizer.json` unless the tokens are bytes, and a `checksum` of them all.
+`tokenizer.json` unless the tokens are bytes, and a `checksum` of them all. A recall task has no `train.bin`, since its
+training examples are drawn as they are needed; its other two hold each example's inputs and then its answers.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ from typing import Self
 
 import numpy as np
 
+from lit_tidegsa.data import tasks
+from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.splits import SPLITS, Piece
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.files import digest, replacing
@@ -32,6 +35,7 @@ class Corpus:
     documents: int
     """Over all splits, less any whose end a cap or the budget cut off."""
     tokens: dict[str, int]
+    """For a task, the answers in each held-out split."""
     text_bytes: dict[str, int]
     """The UTF-8 length of the held-out splits."""
     skipped_rows: int
@@ -104,16 +108,10 @@ class CorpusWriter(contextlib.ExitStack):
             end_of_text=self.tokenizer.end_of_text,
             tokenizer_fingerprint=self.tokenizer.fingerprint,
         )
-        with replacing(self.folder / "counts.npy") as file:
-            np.save(file, self._counts)
         if self.tokenizer.definition is not None:
             with replacing(self.folder / "tokenizer.json") as file:
                 file.write(self.tokenizer.definition.encode())
-        with replacing(self.folder / "corpus.json") as file:
-            facts = {key: value for key, value in dataclasses.asdict(corpus).items() if key != "folder"}
-            file.write(json.dumps(facts, indent=1).encode())
-        with replacing(self.folder / "checksum") as file:
-            file.write(_checksum(self.folder))
+        _seal(corpus, self._counts)
         return corpus
 
     def _flush(self) -> None:
@@ -136,6 +134,43 @@ class CorpusWriter(contextlib.ExitStack):
         if trained:
             self._counts += np.bincount(np.concatenate(trained), minlength=len(self._counts))
         self._batch, self._batch_characters = [], 0
+
+
+def write_task(config: DataConfig, folder: Path) -> None:
+    """The held-out examples of a recall task. With no counts and no text, it gets no deciles and no bits per byte."""
+    shapes, examples, hashed = config.shapes, config.task.examples, hashlib.sha256()
+    layout, answers = shapes[0], dict.fromkeys(SPLITS[1:], 0)
+    for split in answers:
+        with replacing(folder / f"{split}.bin") as file:
+            for index in range(examples):
+                shape = shapes[index % len(shapes)]
+                drawn = tasks.example(shape, split, str(index))
+                ids = np.append(drawn.inputs, drawn.answers[0]).astype(_id_type(layout.vocab_size))
+                answers[split] += shape.queries
+                hashed.update(ids.data)
+                file.write(ids.data)
+    corpus = Corpus(
+        folder=folder,
+        fingerprint=digest([config.corpus_settings(), hashed.hexdigest()]),
+        documents=2 * examples,
+        tokens=answers,
+        text_bytes=dict.fromkeys(answers, 0),
+        skipped_rows=0,
+        vocab_size=layout.vocab_size,
+        end_of_text=tasks.BLANK,
+        tokenizer_fingerprint=digest([layout.keys, layout.values, layout.noise]),
+    )
+    _seal(corpus, np.zeros(layout.vocab_size, np.int64))
+
+
+def _seal(corpus: Corpus, counts: np.ndarray) -> None:
+    with replacing(corpus.folder / "counts.npy") as file:
+        np.save(file, counts)
+    with replacing(corpus.folder / "corpus.json") as file:
+        facts = {key: value for key, value in dataclasses.asdict(corpus).items() if key != "folder"}
+        file.write(json.dumps(facts, indent=1).encode())
+    with replacing(corpus.folder / "checksum") as file:
+        file.write(_checksum(corpus.folder))
 
 
 def _checksum(folder: Path) -> bytes:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lit_tidegsa.data.cache import id_count
 from lit_tidegsa.data.config import CORPUS_KEYS, DataConfig
-from lit_tidegsa.data.tokenizer import vocabulary_size
 from lit_tidegsa.errors import SettingError, UserError, nearest
 from lit_tidegsa.files import digest
 from lit_tidegsa.nn.decoder import costs_of
@@ -122,13 +122,13 @@ def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None]
     baseline = spec.baseline or next(iter(drafts))
     if baseline not in drafts:
         raise UserError(f"{study.path}: baseline: there is no arm {baseline!r}. {nearest(baseline, drafts)}")
-    size_of = functools.cache(lambda data: known_vocabulary(data) or vocabulary_size(data.tokenizer))
+    size_of = functools.cache(lambda data: known_vocabulary(data) or id_count(data))
     arms: dict[str, Arm] = {}
 
     def resolve(config: RunConfig) -> RunConfig:
-        given = config.model.arch.vocab_size
-        needs_no_file = config.data.tokenizer == "bytes" or config.data.tokenizer.startswith("bpe:")
-        return config.resolved(given if given and not needs_no_file else size_of(config.data))
+        given, data = config.model.arch.vocab_size, config.data
+        needs_no_file = data.task_name or data.tokenizer == "bytes" or data.tokenizer.startswith("bpe:")
+        return config.resolved(given if given and not needs_no_file else size_of(data))
 
     def arm_of(name: str, waiting: tuple[str, ...] = ()) -> Arm:
         if name not in arms:
@@ -223,6 +223,8 @@ def _check_keys_read(draft: Draft, config: RunConfig) -> None:
             f"{draft.origin}: {unread[0]} has no effect on this arm's model (mixers: {', '.join(arch.mixers)}; "
             f"tide.banks: {arch.tide.banks}). Remove the key, or turn on the part that reads it"
         )
+    if unread := [f"data.{key}" for key in config.data.unread if f"data.{key}" in draft.own_keys]:
+        raise UserError(f"{draft.origin}: {unread[0]} has no effect on {config.data.source}; remove the key")
 
 
 def _check_against_study(arm: Arm, draft: Draft, study: Study) -> None:

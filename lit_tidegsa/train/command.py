@@ -30,8 +30,7 @@ def main(command: str, arguments: list[str]) -> int:
 
 def _run(command: str, request: Request, stop: StopRequest) -> int:
     from lit_tidegsa.data.batches import check_supply
-    from lit_tidegsa.data.cache import prepare
-    from lit_tidegsa.data.tokenizer import vocabulary_size
+    from lit_tidegsa.data.cache import id_count, prepare
     from lit_tidegsa.nn.decoder import costs_of
     from lit_tidegsa.train import resume
     from lit_tidegsa.train.checkpoint import read_checkpoint
@@ -44,7 +43,7 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     if request.print_config:
         return _print_config(command, config, request.forwarded)
     with settings.naming_origins():
-        config = config.resolved(vocabulary_size(config.data.tokenizer))
+        config = config.resolved(id_count(config.data))
         if saved:
             resume.check_settings(saved, config, training)
         costs = costs_of(config.model.arch, config.data.seq_len, config.tokens)

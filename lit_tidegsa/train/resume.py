@@ -16,6 +16,7 @@ _FIXED_BY_TRAINING = (
     "seed_everything",
     ARCH,
     "model.optim.",
+    "model.probe_gradients",
     "data.",
     "trainer.precision",
     "trainer.gradient",
@@ -30,7 +31,11 @@ def on_top_of(saved: Saved, given: Settings, training: bool) -> Settings:
             f"{saved.path}: its model would import {', '.join(foreign)}. "
             "If you trust that code, state model.arch.mixers in a config or flag"
         )
-    left_out = (PLACEMENT_KEYS | _OBJECTS) - {"data.micro_batch_size", "mlflow.experiment"}
+    left_out = (PLACEMENT_KEYS | _OBJECTS) - {
+        "data.micro_batch_size",
+        "mlflow.experiment",
+        "model.checkpoint_activations",
+    }
     if not training:
         left_out |= {"trainer.limit_val_batches", "trainer.limit_test_batches"}
     kept = {key: value for key, value in saved.config.flat().items() if key not in left_out}
@@ -65,6 +70,9 @@ def check_data(saved: Saved, config: RunConfig, corpus: Corpus, training: bool) 
     was = saved.config.data
     if corpus.fingerprint == saved.data_fingerprint:
         return
+    if was.task_name or config.data.task_name:
+        _check_task(saved, config, corpus, training)
+        return
     if training:
         raise UserError(
             f"{saved.path}: was trained on other tokens (fingerprint {saved.data_fingerprint}, from data.source "
@@ -85,4 +93,19 @@ def check_data(saved: Saved, config: RunConfig, corpus: Corpus, training: bool) 
     log.warning(
         f"these are not the tokens that {saved.path} was trained and scored on, "
         "and nothing checks that their held-out text was kept out of its training"
+    )
+
+
+def _check_task(saved: Saved, config: RunConfig, corpus: Corpus, training: bool) -> None:
+    """Any task with the same ids may be scored, since no setting moves a held-out example into training."""
+    if not training and corpus.tokenizer_fingerprint == saved.tokenizer_fingerprint:
+        return
+    old, new = saved.config.data.flat(), config.data.flat()
+    differences = [
+        f"data.{key} is {old[key]!r} in the checkpoint, not {new[key]!r}" for key in old if old[key] != new[key]
+    ]
+    harm = "it was trained on other examples" if training else "its ids would mean something else"
+    raise UserError(
+        f"{saved.path}: {'; '.join(differences) or 'this release draws the task differently'}, so {harm}. "
+        "Leave out what differs to take the checkpoint's value, or start a new run without --ckpt_path"
     )
