@@ -6,25 +6,12 @@ Neither function scales or normalises anything. The address must have a norm of 
 gate, or the state diverges.
 """
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from lit_tidegsa.errors import UserError
-from lit_tidegsa.ops import chunkwise, reference
+from lit_tidegsa.ops.choice import choose, choose_backend, refusal
+from lit_tidegsa.ops.recurrence import Recurrence, Shape, scan
 from lit_tidegsa.ops.writes import Writes
-
-_SCANS = {"reference": reference.scan, "torch": chunkwise.scan}
-
-
-def choose_backend(name: str) -> str:
-    """`name`, if there is such a back end. What `auto` stands for depends on the device, and is settled later."""
-    if name != "auto" and name not in _SCANS:
-        raise UserError(f"there is no back end {name!r}. Choose from: auto, {', '.join(_SCANS)}.")
-    return name
 
 
 def check_shapes(*expected: tuple[str, Tensor | None, tuple[int, ...]]) -> None:
@@ -32,11 +19,6 @@ def check_shapes(*expected: tuple[str, Tensor | None, tuple[int, ...]]) -> None:
     for name, tensor, shape in expected:
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-
-
-def autocast_off(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Recurrences choose their own precision. The meta device, on which memory is estimated, has no autocast."""
-    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def delta2(
@@ -59,7 +41,8 @@ def delta2(
         erase: b, [B, T, H, Dk]. None erases nothing.
         write: c, [B, T, H, Dv]. None writes everything.
         state: [B, H, Dk, Dv], zero by default.
-        backend: `auto`, `torch` (chunkwise) or `reference` (a token loop).
+        backend: `torch` (chunkwise), `reference` (a token loop), the kernels of `triton` or `fla`, or `auto`: on a GPU
+            the first of `fla`, `triton` and `torch` that takes these sizes and passes a check against `torch`.
 
     Returns:
         The output, shaped and typed like `v`, and the last state, in fp32 or wider.
@@ -108,22 +91,11 @@ def _apply(
         ("state", state, state_shape),
     )
     state = None if state is None else state.to(torch.promote_types(v.dtype, torch.float32))
-    return scan(q, Writes(address, payload, log_decay, erase, write, state, oja), choose_backend(backend))
-
-
-def scan(query: Tensor, writes: Writes, backend: str) -> tuple[Tensor, Tensor]:
-    """Either rule, on shapes that are known to fit."""
-    if writes.value.numel() == 0:
-        return writes.value.clone(), writes.start()
-    with autocast_off(query):
-        out, state = _SCANS["torch" if backend == "auto" else backend](query, writes)
-    return out.to(writes.value.dtype), state
-
-
-def two_stage(
-    query: Tensor, first: Writes, second: Writes, between: Callable[[Tensor], Tensor], backend: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Reads `second` with `between` of what `first` gave. Returns that read and the two last states."""
-    found, first_state = scan(query, first, backend)
-    out, second_state = scan(between(found), second, backend)
-    return out, first_state, second_state
+    writes = Writes(address, payload, log_decay, erase, write, state, oja)
+    if choose_backend(backend) not in ("reference", "torch") and v.numel():
+        job = Recurrence(k.shape[2], (Shape(address.shape[3], payload.shape[3], oja, erase is not None),))
+        if backend == "auto":
+            backend = choose(job, backend, v.device, writes.narrow)
+        elif cause := job.unsupported(backend, v.device, writes.narrow):
+            raise refusal(job, backend, cause)
+    return scan(q, writes, backend)

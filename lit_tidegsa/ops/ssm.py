@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_tidegsa.ops.rules import autocast_off, check_shapes, choose_backend
+from lit_tidegsa.ops.choice import Job, choose_backend
+from lit_tidegsa.ops.recurrence import autocast_off
+from lit_tidegsa.ops.rules import check_shapes
 
 CHUNK = 16
 
@@ -24,6 +26,12 @@ class State(NamedTuple):
     memory: Tensor
     b: Tensor
     x: Tensor
+
+
+class StateSpace(Job):
+    """It has no kernels."""
+
+    part, kernels = "mamba3", ()
 
 
 def mamba3(

@@ -39,6 +39,13 @@ class Writes(NamedTuple):
         """The state's type."""
         return torch.promote_types(self.value.dtype, torch.float32)
 
+    @property
+    def narrow(self) -> torch.dtype:
+        """The compute type: the narrowest among the tensors, since a model keeps some of them wide."""
+        parts = (self.payload, self.address, self.erase, self.write)
+        dtypes = [part.dtype for part in parts if part is not None]
+        return next(one for one in (torch.bfloat16, torch.float16, self.wide) if one in dtypes or one == self.wide)
+
     def start(self) -> Tensor:
         """S_0, made if there is none."""
         batch, _, heads, size = self.address.shape

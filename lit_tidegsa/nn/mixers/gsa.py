@@ -21,6 +21,7 @@ class Gsa(MemoryMixer):
         self.forget = Linear(arch.d_model, heads * self.slots)
         self.keys = Memory("oja2", heads, arch.key_size, self.slots, backend, erases=False)
         self.values = Memory("delta2", heads, self.slots, arch.value_size, backend, erases=False)
+        self.keys.pair_with(self.values)
 
     def recall(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
         log_decay = (F.logsigmoid(widened(self.forget(x))) / 8).unflatten(-1, (-1, self.slots))

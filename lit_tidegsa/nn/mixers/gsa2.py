@@ -22,6 +22,7 @@ class Gsa2(MemoryMixer):
         self.key_stage = Stage(arch, backend, "key", config.key_rule, arch.key_size, config.slots, KeyDecay)
         self.activation = {"silu": nn.SiLU(), "softmax": nn.Softmax(-1), "identity": nn.Identity()}[config.activation]
         self.value_stage = Stage(arch, backend, "value", config.value_rule, config.slots, arch.value_size, ValueDecay)
+        self.key_stage.memory.pair_with(self.value_stage.memory)
 
     def recall(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
         w = l2(self.code(x, cache))

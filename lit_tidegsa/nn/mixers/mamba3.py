@@ -14,13 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_tidegsa.nn.backend import Choice, compute_dtype
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig, Mamba3Config
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.init import Generators
 from lit_tidegsa.nn.layers import Linear, RMSNorm, widened
 from lit_tidegsa.nn.mixers import Mixer
-from lit_tidegsa.ops.ssm import mamba3
+from lit_tidegsa.ops.ssm import StateSpace, mamba3
 
 
 class Mamba3(Mixer):
@@ -28,7 +29,7 @@ class Mamba3(Mixer):
 
     def __init__(self, arch: ArchConfig, backend: str) -> None:
         super().__init__(arch, backend)
-        self.backend = backend
+        self.choice = Choice(StateSpace(), backend)
         d, heads, rank, n, p = (
             arch.d_model,
             arch.mamba3_heads,
@@ -74,7 +75,8 @@ class Mamba3(Mixer):
             for project, scale in [(self.x, self.x_scale), (self.z, self.z_scale)]
         )
         log_decay = -step * _rate(widened(self.rate(u)))
-        y, state = mamba3(c, b, x, log_decay, step, widened(self.blend(u)).sigmoid(), state, self.backend)
+        backend = self.choice(u.device, compute_dtype(u))
+        y, state = mamba3(c, b, x, log_decay, step, widened(self.blend(u)).sigmoid(), state, backend)
         cache.states[self] = state, angles[:, -1:].clone()
         y = (y + self.skip[:, None, None] * x) * F.silu(z) * self._by_head(self.y_scale)
         return self.out(y.sum(-2).flatten(2).to(u.dtype))

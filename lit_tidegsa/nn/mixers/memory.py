@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from lit_tidegsa.nn.backend import Choice
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig, Rule
 from lit_tidegsa.nn.costs import Cost
@@ -13,7 +14,7 @@ from lit_tidegsa.nn.layers import Linear, LowRank, RMSNorm
 from lit_tidegsa.nn.mixers import Mixer
 from lit_tidegsa.nn.mixers.decay import Decay, KeyDecay, ValueDecay
 from lit_tidegsa.nn.mixers.features import Features, l2
-from lit_tidegsa.ops import rules
+from lit_tidegsa.ops.recurrence import Recurrence, Shape, scan, two_stage
 from lit_tidegsa.ops.writes import Writes
 
 Side = Literal["key", "value"]
@@ -28,10 +29,17 @@ class Memory(nn.Module):
 
     def __init__(self, rule: Rule, heads: int, key_size: int, value_size: int, backend: str, erases: bool) -> None:
         super().__init__()
-        self.oja, self.backend, self.erases = rule == "oja2", backend, erases
+        self.oja, self.erases = rule == "oja2", erases
         self.sizes = (value_size, key_size) if self.oja else (key_size, value_size)
         self.numbers = heads * key_size * value_size
         self.query = nn.Identity()
+        self.job = Recurrence(heads, (Shape(*self.sizes, self.oja, erases),))
+        self.choice = Choice(self.job, backend)
+
+    def pair_with(self, other: "Memory") -> None:
+        """Say that it will `read_through` the other, so that the two get one back end and are checked together."""
+        job = Recurrence(self.job.heads, self.job.stages + other.job.stages)
+        self.choice = other.choice = Choice(job, self.choice.name)
 
     def forward(
         self,
@@ -48,7 +56,7 @@ class Memory(nn.Module):
 
     def read(self, q: Tensor, writes: Writes, cache: Cache | None) -> Tensor:
         """What q, shaped like the key, finds after each token's write. It is shaped like the value."""
-        out, state = rules.scan(self.query(q), writes, self.backend)
+        out, state = scan(self.query(q), writes, self.choice(q.device, writes.narrow))
         if cache is not None:
             cache.states[self] = state
         return out
@@ -63,9 +71,8 @@ class Memory(nn.Module):
         cache: Cache | None,
     ) -> Tensor:
         """`other.read(between(self.read(q)))`, asked at once so that a back end may advance both states together."""
-        out, *states = rules.two_stage(
-            self.query(q), writes, other_writes, lambda u: other.query(between(u)), self.backend
-        )
+        backend = self.choice(q.device, writes.narrow)
+        out, *states = two_stage(self.query(q), writes, other_writes, lambda u: other.query(between(u)), backend)
         if cache is not None:
             cache.states[self], cache.states[other] = states
         return out

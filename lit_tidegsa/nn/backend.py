@@ -1,0 +1,54 @@
+"""The start-up check: which kernels a model will use, settled before its first step.
+
+A module takes part by holding `self.choice = Choice(job, backend)`, where the job is an `ops.choice.Job`, and by asking
+`self.choice(device, dtype)` in its forward pass what to run.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from lit_tidegsa.ops.choice import Job, choose, choose_backend
+
+
+class Choice:
+    """One module's back end. On a device or in a type that `settle` has not seen, the first call makes the check."""
+
+    def __init__(self, job: Job, name: str) -> None:
+        self.job, self.name = job, name
+        self.settled: dict[tuple[torch.device, torch.dtype], str] = {}
+
+    def __call__(self, device: torch.device, dtype: torch.dtype) -> str:
+        """`reference`, `torch` or one of the job's kernels; never `auto`."""
+        return self.settled.get((device, dtype)) or choose(self.job, self.name, device, dtype)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type that a linear map of `x` would have here."""
+    lowered = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
+
+
+def settle(model: nn.Module, name: str, device: torch.device | str, dtype: torch.dtype) -> str:
+    """Checks the kernels that `name` stands for against PyTorch, and has the model use those that pass.
+
+    The model need not be on `device` yet, and the global generators are left alone. It may be called again with
+    another name, as ranks that disagree must.
+
+    Args:
+        dtype: The compute type: bf16 under bf16 autocast.
+
+    Returns:
+        What will run: one name, such as `torch`, or where the parts differ, such as `banks=triton, memory=fla`.
+
+    Raises:
+        UserError: A kernel that was asked for by name cannot run here or is wrong. Under `auto` that is a warning.
+    """
+    choose_backend(name)
+    device = torch.empty(0, device=device).device  # "cuda" gains the index that tensors will report.
+    choices = [choice for module in model.modules() if isinstance(choice := getattr(module, "choice", None), Choice)]
+    chosen = [choose(choice.job, name, device, dtype) for choice in choices]
+    for choice, backend in zip(choices, chosen, strict=True):
+        choice.name, choice.settled = name, {(device, dtype): backend}
+    if len(set(chosen)) > 1:
+        return ", ".join(sorted({f"{choice.job.part}={one}" for choice, one in zip(choices, chosen, strict=True)}))
+    return chosen[0] if chosen else name if name == "reference" else "torch"

@@ -1,0 +1,126 @@
+"""Which back end does a job. A kernel is chosen only once it has matched PyTorch on this very device.
+
+A kernel that is right on one card can give wrong gradients on another, or under another Triton, and training would go
+on without a sign of it.
+"""
+
+import contextlib
+import contextvars
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from lit_tidegsa.errors import UserError
+
+BACKENDS = ("auto", "reference", "torch", "triton", "fla")
+KERNEL_DEVICES = ("cuda",)
+"""Where `auto` looks for a kernel."""
+TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.02, torch.float32: 0.01, torch.float64: 1e-8}
+"""Relative errors, by compute type. Tensor cores round even fp32 operands, to 11 bits."""
+
+Normal = Callable[..., Tensor]
+"""`normal(*shape)` draws an fp32 tensor on the trial's device, from a generator of its own."""
+
+log = logging.getLogger("lit_tidegsa")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Something that kernels can do in PyTorch's place. A subclass is a frozen dataclass of sizes.
+
+    Equal jobs are checked once a process. `str(job)` stands in messages.
+    """
+
+    part: ClassVar[str]
+    """One word for what it computes."""
+    kernels: ClassVar[tuple[str, ...]]
+    """In the order that `auto` prefers. Every job also takes `torch` and `reference`."""
+
+    def unsupported(self, kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why the kernel is not worth a trial, if it is not."""
+        raise NotImplementedError
+
+    def inputs(self, normal: Normal, dtype: torch.dtype) -> dict[str, Tensor]:
+        """A trial's tensors, typed as they are in a model that computes in `dtype`."""
+        raise NotImplementedError
+
+    def run(self, backend: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs by name. They are compared, and so is the gradient of every floating-point input."""
+        raise NotImplementedError
+
+
+def choose_backend(name: str) -> str:
+    """`name`, if there is such a back end. What `auto` stands for depends on the device, and is settled later."""
+    if name not in BACKENDS:
+        raise UserError(f"there is no back end {name!r}. Choose from: {', '.join(BACKENDS)}.")
+    return name
+
+
+def choose(job: Job, name: str, device: torch.device, dtype: torch.dtype) -> str:
+    """What runs `job` when the user asked for `name`. The name of a kernel that the job lacks counts as `auto`."""
+    if name in ("reference", "torch"):
+        return name
+    if device.type == "meta" or (name not in job.kernels and device.type not in KERNEL_DEVICES):
+        return "torch"
+    # A check must run, not be traced. Decorating it would import the compiler, which takes a second.
+    return (torch.compiler.disable(_checked) if torch.compiler.is_compiling() else _checked)(job, name, device, dtype)
+
+
+def refusal(job: Job, kernel: str, cause: str) -> UserError:
+    return UserError(f"the {kernel} back end cannot run {job}: {cause}. Use the back end auto or torch.")
+
+
+@functools.cache
+def _checked(job: Job, name: str, device: torch.device, dtype: torch.dtype) -> str:
+    for kernel in [name] if name in job.kernels else job.kernels:
+        try:
+            if cause := job.unsupported(kernel, device, dtype):
+                level = logging.INFO
+            else:
+                # The caller may be inside autocast, inference mode or a checkpoint. A new thread is in none of them.
+                with ThreadPoolExecutor(1) as pool:
+                    trial = pool.submit(contextvars.copy_context().run, _mismatch, job, kernel, device, dtype)
+                level, cause = logging.WARNING, trial.result()
+        except Exception as error:
+            level, cause = logging.WARNING, f"it failed with {type(error).__name__}: {str(error).strip().rstrip('.')}"
+        if cause is None:
+            return kernel
+        if kernel == name:
+            raise refusal(job, kernel, cause)
+        log.log(level, f"Falling back from the {kernel} back end for {job}: {cause}.")
+    return "torch"
+
+
+def _mismatch(job: Job, kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        found, expected = (_trial(job, backend, device, dtype) for backend in (kernel, "torch"))
+        for name, wanted in expected.items():
+            if found[name].shape != wanted.shape:
+                return f"its {name} has shape {list(found[name].shape)}, not {list(wanted.shape)}"
+            # The norm shows a small error everywhere, and the largest entry a gross one in a single tile.
+            gap = found[name] - wanted
+            error = torch.maximum(gap.norm() / wanted.norm(), gap.abs().max() / wanted.abs().max() / 2).item()
+            if gap.any() and not error <= TOLERANCES[dtype]:
+                return f"its {name} differs from PyTorch's by {error:.2g}, where {dtype} allows {TOLERANCES[dtype]:g}"
+    return None
+
+
+def _trial(job: Job, backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=torch.float32)
+
+    inputs = job.inputs(normal, dtype)
+    leaves = {name: x.requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
+    results = job.run(backend, inputs)
+    loss = torch.stack([(y * normal(*y.shape)).sum().double() for y in results.values()]).sum()
+    gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    results |= {f"gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return {name: value.detach().to_dense().double() for name, value in results.items()}
