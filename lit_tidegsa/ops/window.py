@@ -26,12 +26,13 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     span = size + window
 
     def blocks(x: Tensor, width: int) -> Tensor:
-        x = F.pad(x, (0, 0, 0, (window - length) % size))
-        return x.unfold(2, width, size).permute(0, 2, 1, 4, 3).flatten(0, 1)
+        """[blocks, B · H, width, D]. In this order the overlapping blocks are views of one tensor."""
+        x = F.pad(x.flatten(0, 1), (0, 0, 0, (window - length) % size))
+        return x.unfold(1, width, size).permute(1, 0, 3, 2)
 
     band = torch.ones(size, span, dtype=torch.bool, device=q.device).triu(1).tril(window)
     rest = attend(blocks(q[:, :, window:], size), blocks(k, span), blocks(v, span), band)
-    rest = rest.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)[:, :, : length - window]
+    rest = rest.transpose(0, 1).flatten(1, 2).unflatten(0, (batch, -1))[:, :, : length - window]
     return torch.cat([attend(q[:, :, :window], k[:, :, :window], v[:, :, :window]), rest], dim=2)
 
 

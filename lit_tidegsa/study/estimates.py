@@ -6,15 +6,18 @@ import time
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from lit_tidegsa.console import log
 from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.nn.decoder import Block, Decoder
 from lit_tidegsa.nn.init import initialise
+from lit_tidegsa.nn.loss import objective
+from lit_tidegsa.ops import banks
+from lit_tidegsa.ops.loss import rows_at_once
 from lit_tidegsa.study.plan import Arm
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.optimiser import adamw
+from lit_tidegsa.train.optimiser import AdamW
+from lit_tidegsa.train.speed import prepare_to_train
 
 _PROBE_TOKENS = 16
 _WEIGHT_TYPES = {"bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -54,40 +57,47 @@ def ranks(config: RunConfig) -> int:
 def memory(arm: Arm) -> Memory:
     """Under DDP every rank holds all the weights, their gradients twice (once in its buckets), and Adam's moments.
 
+    TIDE's tables are the exception: they have gradients for the rows of one batch, and share one dense buffer.
     `devices: auto` counts as DDP, because a plan is often made on another machine than the one that trains.
     """
-    config, precision = arm.config, arm.config.trainer.precision_name
+    config, arch, precision = arm.config, arm.config.model.arch, arm.config.trainer.precision_name
     stored = _WEIGHT_TYPES.get(precision, torch.float32)
     computed = _AUTOCAST_TYPES.get(precision, stored)
-    weights = int(arm.costs["params"]) * stored.itemsize
-    cast = int(arm.costs["matrix_params"]) * computed.itemsize if computed != stored else 0
-    tokens = micro_batch(config) * config.data.seq_len
-    activations = tokens * activation_bytes(config.model.arch, computed) + cast
+    params, vocab_size = int(arm.costs["params"]), arch.vocab_size or 1
+    tables = arch.tide.banks if arch.tide.tables == "own" else 0
     alone = config.trainer.device_count == config.trainer.num_nodes == 1
-    return Memory(weights, weights * (1 if alone else 2), 2 * weights, activations)
+    gradients = (params - tables * vocab_size * arch.bank_size) * (1 if alone else 2)
+    gradients += (tables * min(vocab_size, config.tokens_per_step) + bool(tables) * vocab_size) * arch.bank_size
+
+    tokens, wide = micro_batch(config) * config.data.seq_len, max(4, stored.itemsize)
+    activations = tokens * _layer_bytes(arch, computed, config.model.checkpoint_activations)
+    activations += int(arm.costs["matrix_params"]) * computed.itemsize if computed != stored else 0
+    activations += wide * arch.tide.banks * min(tokens, vocab_size) * arch.bank_size
+    # The loss holds a piece of the logits, and forms the gradients of the head and of its input.
+    logits = min(tokens, rows_at_once(vocab_size, torch.device("cuda"))) * vocab_size
+    activations += wide * (2 * logits + (vocab_size + 3 * tokens) * arch.d_model)
+    return Memory(params * stored.itemsize, gradients * stored.itemsize, 2 * params * stored.itemsize, activations)
 
 
-def activation_bytes(arch: ArchConfig, dtype: torch.dtype) -> int:
-    """What one token keeps for the backward pass: traced on a meta-device layer of each kind, plus the logits."""
+def _layer_bytes(arch: ArchConfig, dtype: torch.dtype, checkpointed: bool) -> int:
+    """What one token keeps for the backward pass, traced on a meta-device layer of each kind."""
     with torch.device("meta"):
         model = Decoder(arch).to(dtype)
         h = torch.empty(1, _PROBE_TOKENS, arch.d_model, dtype=dtype, requires_grad=True)
-        banks = torch.empty(1, _PROBE_TOKENS, arch.tide.banks, arch.bank_size, dtype=dtype, requires_grad=True)
+        rows = torch.empty(_PROBE_TOKENS, arch.tide.banks, arch.bank_size, dtype=dtype)
     kinds: dict[tuple[int, bool], int] = {}
-    total = 0
+    kept = []
     for index, layer in enumerate(model.layers):
         assert isinstance(layer, Block)
         kind = (index % len(arch.mixers), layer.tide is None)
         if kind not in kinds:
-            kinds[kind] = _saved_bytes(layer, h, banks)
-        total += kinds[kind]
-    # At the peak the logits, their log-softmax and a gradient are all held; and each bank, its norm and the stack.
-    wide = max(4, dtype.itemsize)
-    return total // _PROBE_TOKENS + 3 * wide * ((arch.vocab_size or 0) + arch.tide.banks * arch.bank_size)
+            kinds[kind] = _saved_bytes(layer, h, rows)
+        kept.append(kinds[kind] // _PROBE_TOKENS)
+    return max(kept) + len(kept) * arch.d_model * max(4, dtype.itemsize) if checkpointed else sum(kept)
 
 
-def _saved_bytes(layer: Block, h: torch.Tensor, banks: torch.Tensor) -> int:
-    counted_elsewhere = [tensor.untyped_storage() for tensor in (banks, *layer.parameters())]
+def _saved_bytes(layer: Block, h: torch.Tensor, rows: torch.Tensor) -> int:
+    counted_elsewhere = [tensor.untyped_storage() for tensor in (rows, *layer.parameters())]
     saved: dict[int, torch.UntypedStorage] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,7 +107,7 @@ def _saved_bytes(layer: Block, h: torch.Tensor, banks: torch.Tensor) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         try:
-            layer(h, banks, None)
+            layer(h, banks.Memory("rows", (rows,), rows.shape[1]), None)
         except (NotImplementedError, RuntimeError) as error:
             log.warning(
                 f"the memory estimate lacks part of {type(layer.mixer).__name__}, which needs real values: {error}"
@@ -110,7 +120,8 @@ def seconds_per_step(config: RunConfig, repeats: int = 3) -> float:
     """One rank's share of an optimiser step, timed here on random tokens. Communication is not in it."""
     device, precision = device_for(config), config.trainer.precision_name
     model = initialise(Decoder(config.model.arch, config.model.backend), 0).to(device, _WEIGHT_TYPES.get(precision))
-    optimiser = adamw(model, config.model.optim, fused=True)
+    prepare_to_train(model, config.model)
+    optimiser = AdamW(model, config.model.optim, fused=True)
     ids = torch.randint(config.model.arch.vocab_size or 1, (micro_batch(config), config.data.seq_len), device=device)
 
     def now() -> float:
@@ -122,7 +133,7 @@ def seconds_per_step(config: RunConfig, repeats: int = 3) -> float:
     for _ in range(1 + repeats):
         start = now()
         with torch.autocast(device.type, _AUTOCAST_TYPES.get(precision), enabled=precision in _AUTOCAST_TYPES):
-            loss = F.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+            loss, _ = objective(model, ids, ids)
         loss.backward()
         passed = now()
         optimiser.step()

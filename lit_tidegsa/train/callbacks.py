@@ -17,6 +17,7 @@ from lit_tidegsa.train import checkpoint
 from lit_tidegsa.train.module import LanguageModel
 from lit_tidegsa.train.processes import StopRequest
 from lit_tidegsa.train.record import Record
+from lit_tidegsa.train.speed import peak_flops
 from lit_tidegsa.train.tracking import Ending, last_checkpoint
 
 DIVERGED_EXIT_CODE = 3
@@ -82,6 +83,8 @@ class Recorder(Callback):
             "train/seconds": self._seconds,
             "train/tokens_per_second": speed,
         }
+        if peak := peak_flops(self.model.device):
+            metrics["train/mfu"] = speed * self.flops_per_token / (peak * trainer.world_size)
         self._log(trainer, metrics)
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
@@ -136,6 +139,8 @@ class Keeper(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, _: Any, content: dict[str, Any]) -> None:
         content[checkpoint.ENTRY] = checkpoint.describe(self.model.config, self.model.corpus, self.record.run_id)
+        if self.model.row_gradients is not None:
+            content[checkpoint.ENTRY]["row_gradients"] = self.model.row_gradients.state_dict()
         # Lightning resumes from whichever hook it was saved in, and may then skip a batch or repeat a validation.
         # This says "between two steps of the one epoch" whatever the hook.
         loop = content["loops"]["fit_loop"]

@@ -28,6 +28,8 @@ class Saved:
     data_fingerprint: str
     tokenizer_fingerprint: str
     token_counts: torch.Tensor
+    row_gradients: dict[str, torch.Tensor] | None
+    """The state of `RowGradients`, if the run kept one."""
 
 
 def describe(config: RunConfig, corpus: Corpus, run_id: str) -> dict[str, Any]:
@@ -78,4 +80,5 @@ def read_checkpoint(path: Path) -> Saved:
         data_fingerprint=ours["data_fingerprint"],
         tokenizer_fingerprint=ours["tokenizer_fingerprint"],
         token_counts=ours["token_counts"],
+        row_gradients=ours.get("row_gradients"),
     )

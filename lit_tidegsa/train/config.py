@@ -17,6 +17,8 @@ PLACEMENT_KEYS = frozenset(
         "data.micro_batch_size",
         "mlflow.experiment",
         "mlflow.run_name",
+        "model.checkpoint_activations",
+        "model.compile",
         "trainer.accelerator",
         "trainer.default_root_dir",
         "trainer.devices",
@@ -55,6 +57,8 @@ class OptimConfig(Section):
     """The learning rate at the last step, as a share of the peak."""
     z_loss: float = bounded(0.0, least=0)
     """Weight of the squared log-partition in the training objective. No reported loss includes it."""
+    table_rows: Literal["all", "touched"] = "all"
+    """The rows of TIDE's tables that a step updates. With touched, a row outside the batch neither decays nor moves."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,15 @@ class ModelConfig(Section):
     """The model and its optimiser."""
 
     backend: Literal["auto", "reference", "torch", "triton", "fla"] = "auto"
-    """What computes the recurrent mixers: torch (chunkwise; the choice of auto) or reference (a token loop)."""
+    """What computes the recurrent mixers and TIDE. On a GPU auto tries fla, triton and torch in turn."""
+    checkpoint_activations: bool = False
+    """Keep only each layer's input for the backward pass, at the cost of a second forward pass."""
+    compile: bool = False
+    """Pass each layer through torch.compile."""
+    probe_gradients: bool = False
+    """Sum the gradient energy of each table row over the run, for the gradients probe."""
     arch: ArchConfig = field(default_factory=ArchConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
-
-    def check(self) -> None:
-        if self.backend in ("triton", "fla"):
-            raise SettingError("backend", f"this release has no {self.backend} back end; use auto, torch or reference")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from lit_tidegsa.nn.mixers.lookup import mixer_class
 from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
 
 ARCH = "model.arch."
+_TABLE_ROWS = "model.optim.table_rows"
 
 
 def deciding_settings(config: RunConfig) -> dict[str, Any]:
@@ -24,9 +25,11 @@ def deciding_settings(config: RunConfig) -> dict[str, Any]:
 
 
 def unread_keys(keys: Iterable[str], *configs: RunConfig) -> list[str]:
-    """Those of `keys` that lie under `model.arch` and affect the model of none of `configs`."""
-    read = {ARCH + key for config in configs for key in keys_read(config.model.arch)}
-    return [key for key in keys if key.startswith(ARCH) and key not in read]
+    """Those of `keys` that are about a part which the model of none of `configs` has."""
+    archs = [config.model.arch for config in configs]
+    read = {ARCH + key for arch in archs for key in keys_read(arch)}
+    read |= {_TABLE_ROWS for arch in archs if arch.tide.banks and arch.tide.tables == "own"}
+    return [key for key in keys if key.startswith((ARCH, _TABLE_ROWS)) and key not in read]
 
 
 def settings_key(config: RunConfig) -> str:

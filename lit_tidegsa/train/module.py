@@ -11,15 +11,18 @@ from typing import Any
 
 import lightning
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lit_tidegsa.data.batches import IGNORE, Batch, HeldOutBatches, TrainingBatches
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.nn.decoder import Decoder
 from lit_tidegsa.nn.loss import objective, score
-from lit_tidegsa.train import scores
+from lit_tidegsa.train import gradients, scores
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.optimiser import adamw, learning_rate
+from lit_tidegsa.train.optimiser import AdamW, learning_rate
+from lit_tidegsa.train.row_gradients import RowGradients
+from lit_tidegsa.train.speed import prepare_to_train
 
 
 class LanguageModel(lightning.LightningModule):
@@ -34,6 +37,18 @@ class LanguageModel(lightning.LightningModule):
         self.scores: dict[str, float] = {}
         """The metrics of the last validation or test, the same on every rank."""
         self._sums = torch.zeros(3, scores.DECILES + 1, dtype=torch.float64)
+        self._accumulating = False
+        own_tables = 0 if decoder.banks is None else len(decoder.banks.tables)
+        self.row_gradients = RowGradients(own_tables, len(decoder.head_weight)) if config.model.probe_gradients else None
+
+        prepare_to_train(decoder, config.model)
+        if decoder.banks is not None:
+            tables = [name for name, _ in decoder.banks.tables.named_parameters("decoder.banks.tables")]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self, tables)
+
+    @property
+    def _sparse_tables(self) -> list[nn.Parameter]:
+        return [] if self.decoder.banks is None else self.decoder.banks.plain_tables()
 
     def summed(self, value: Tensor) -> Tensor:
         """The sum over ranks."""
@@ -45,12 +60,25 @@ class LanguageModel(lightning.LightningModule):
         targets = self.summed((batch.targets != IGNORE).sum()).clamp(min=1)
         self.loss_share = torch.zeros((), device=self.device, dtype=torch.float64)
         *earlier, last = self._micro_batches(batch)
+        self._accumulating = True
         for micro in earlier:
             # DDP arms its all-reduce when this method returns, so these passes only add to the local gradients.
             share = self._objective(micro, targets)
             with torch.autocast(self.device.type, enabled=False):
                 self.trainer.strategy.backward(share, None)
+        self._accumulating = False
         return self._objective(last, targets)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        loss.backward(*args, **kwargs)
+        if self._accumulating:
+            return
+        if self.trainer.world_size > 1:
+            gradients.average_touched_rows(self._sparse_tables)
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if not all(type(callback).__module__.startswith(("lightning.", "lit_tidegsa.")) for callback in callbacks):
+            for table in self._sparse_tables:  # A user's callback may read the gradients, and expects them dense.
+                table.grad = None if table.grad is None else table.grad.to_dense()
 
     def optimizer_zero_grad(self, *_: Any) -> None:
         """Lightning calls this after `training_step`, where it would discard the earlier micro-batches."""
@@ -67,11 +95,14 @@ class LanguageModel(lightning.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning leaves a fused optimiser to undo fp16's loss scale itself, which would be after the clipping.
         scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
-        return adamw(self.decoder, self.config.model.optim, fused=not scaled)
+        return AdamW(self.decoder, self.config.model.optim, fused=not scaled)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(self.config.model.optim, self.global_step + 1, self.config.trainer.max_steps)
+        if self.row_gradients is not None:
+            tables = [] if self.decoder.banks is None else self.decoder.banks.tables.parameters()
+            self.row_gradients.add([t.grad for t in tables if t.grad is not None], self.decoder.embedding.weight.grad)
 
     def configure_gradient_clipping(
         self,
@@ -79,12 +110,7 @@ class LanguageModel(lightning.LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
-        self.grad_norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        if gradient_clip_val and gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
-        elif gradient_clip_val:
-            torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, self.grad_norm)
+        self.grad_norm = gradients.clip(self.parameters(), gradient_clip_val, gradient_clip_algorithm == "value")
 
     def on_validation_epoch_start(self) -> None:
         self._sums = torch.zeros_like(self._sums, device=self.device)

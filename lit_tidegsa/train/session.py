@@ -39,6 +39,8 @@ def run(
     step = saved.step if saved else 0
     costs = count_costs(decoder, config.data.seq_len, config.tokens if command == "fit" else _trained_tokens(saved))
     model = LanguageModel(decoder, config, corpus, saved.token_counts.clone() if saved else torch.tensor(corpus.counts))
+    if saved and saved.row_gradients and model.row_gradients:
+        model.row_gradients.load_state_dict(saved.row_gradients)
 
     record, ranks, recorder = Record(), Ranks(), Recorder(model, costs["flops_per_token"], step)
     callbacks: list[Callback] = [ranks, recorder, Keeper(recorder, record, stop)]

@@ -4,6 +4,7 @@ import yaml
 
 import lit_tidegsa
 from lit_tidegsa.nn.costs import QUANTITIES
+from lit_tidegsa.nn.loss import objective
 from lit_tidegsa.study import estimates
 from lit_tidegsa.study.plan import make_plan
 from lit_tidegsa.study.spec import read_study
@@ -194,7 +195,7 @@ def test_the_activation_estimate_is_near_what_a_real_pass_saves(project, mixer):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        torch.nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+        objective(model, ids, ids)
     real = sum(storage.nbytes() for storage in saved.values()) - 4 * arm.costs["matrix_params"]
     assert estimates.memory(arm).activations == pytest.approx(real, rel=0.25)
 

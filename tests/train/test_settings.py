@@ -21,7 +21,7 @@ from lit_tidegsa.train.settings import parse_request
         ("model: {arch: {vocab_size: 100}}", ["model.arch.vocab_size", "257"]),
         ("model: {optim: {lr: -1}}", ["model.optim.lr", "at least 0"]),
         ("model: {optim: {warmup: 100}}", ["model.optim.warmup", "at most 1"]),
-        ("model: {backend: triton}", ["model.backend"]),
+        ("model: {backend: cuda}", ["model.backend"]),
         ("model: {arch: {n_layers: 1}}\nmodel: {optim: {lr: 1}}", ["line 2", "duplicate key model"]),
         ("model: {arch: {n_layers: 1}}\nmodel.arch.n_layers: 2", ["model.arch.n_layers", "twice"]),
         ("data: {source: absent.txt}", ["data.source", "absent.txt"]),

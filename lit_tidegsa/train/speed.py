@@ -1,0 +1,42 @@
+"""The switches that trade time and memory, and the speed that a GPU could reach."""
+
+import re
+
+import torch
+
+from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.train.config import ModelConfig
+
+_TERAFLOPS = {
+    "B200": 2250,
+    "H[12]00 NVL": 835,
+    "H100 PCIe": 756,
+    "H100 80GB HBM3|G?H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "A40": 150,
+    "A10": 125,
+    "L4": 121,
+    "GeForce RTX 4090$": 165,
+}
+"""By a pattern in the card's name: dense, in 16 bits with fp32 sums, as NVIDIA states it. The first match holds.
+
+Lightning has such a table, but for some cards it holds the figure with sparsity, or that of another card.
+"""
+
+
+def prepare_to_train(decoder: Decoder, config: ModelConfig) -> None:
+    """Layers are compiled one by one, so those of a kind share their code and the parameters keep their names."""
+    decoder.checkpoint_activations = config.checkpoint_activations
+    if decoder.banks is not None:
+        decoder.banks.sparse = True
+    if config.compile:
+        for layer in decoder.layers:
+            layer.compile()
+
+
+def peak_flops(device: torch.device) -> float | None:
+    """None for a CPU, an unknown card or a slice of one."""
+    if device.type != "cuda" or "MIG" in (name := torch.cuda.get_device_name(device)):
+        return None
+    return next((1e12 * rate for card, rate in _TERAFLOPS.items() if re.search(rf"\b({card})\b", name)), None)
