@@ -32,10 +32,11 @@ def load(
     dtype: torch.dtype | None = None,
     trust_code: bool = False,
 ) -> Decoder:
-    """A trained model in eval mode, from a checkpoint or a flash-linear-attention GSA2 folder; fp32 by default.
+    """A trained model in eval mode, in fp32 by default.
 
-    A checkpoint whose mixers are import paths needs `trust_code`, because an import runs code.
+    `model` is a checkpoint, an MLflow run id, an export, a Hugging Face Llama (a folder or a hub name) or a
+    flash-linear-attention GSA2 folder. One whose mixers are import paths needs `trust_code`, as an import runs code.
     """
     from lit_tidegsa.evaluate.loading import load_model
 
-    return load_model(model, trust_code).to(device=device, dtype=dtype).eval()
+    return load_model(model, trust_code, device, dtype)

@@ -1,5 +1,6 @@
 """What `data.tokenizer` names."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from lit_tidegsa.files import digest
 
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _PART_LENGTH = 20_000
+_DECODED_CONTEXT = 8
 _WORD_END = re.compile(r"(?<=\S)[ \n]")
 
 
@@ -64,6 +66,45 @@ class Tokenizer:
                 halves = re.split(f"(?<={re.escape(self._end[0])})(?={re.escape(self._end[1:])})", text)
                 encoded[index] = [token for half in self._ids(halves) for token in half]
         return encoded
+
+    def decode(self, ids: Iterable[int], after: Iterable[int] = ()) -> str:
+        """The text of `ids`, special tokens included. Bytes that are not UTF-8 become U+FFFD.
+
+        Some tokenizers drop the space that opens a text, so give as `after` the ids that these continue.
+        """
+        before, ids = [int(one) for one in after][-_DECODED_CONTEXT:], [int(one) for one in ids]
+        if self._model is None:
+            marker = _END_OF_TEXT[0].encode()
+            return b"".join(bytes([one]) if one < self.end_of_text else marker for one in ids).decode(errors="replace")
+        start, whole = (self._model.decode(part, skip_special_tokens=False) for part in (before, before + ids))
+        return whole[len(start) :] if whole.startswith(start) else self._model.decode(ids, skip_special_tokens=False)
+
+    @functools.cached_property
+    def used_size(self) -> int:
+        """One more than its highest id. That is less than `size` where the text was too short to fill a bpe:N."""
+        return self.size if self._model is None else max(self._model.get_vocab().values()) + 1
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """What the tokenizer's own template puts before a text, as Llama's does its BOS. `encode` never adds it."""
+        if self._model is None or self._model.post_processor is None:
+            return []
+        encoding = self._model.post_process(
+            self._model.encode(self._model.id_to_token(0) or "a", add_special_tokens=False)
+        )
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    def portable_definition(self) -> str:
+        """A `tokenizer.json` that gives the same ids in other programs, also for bytes."""
+        if self.definition is not None:
+            return self.definition
+        # Byte-level BPE spells a printable byte as itself, and the others in turn from U+0100.
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        others = (letter for letter in alphabet if ord(letter) > 255)
+        vocabulary = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
+        model = _byte_level(tokenizers.models.BPE(vocabulary, []))
+        model.add_special_tokens([_END_OF_TEXT[0]])
+        return model.to_str()
 
     def loses(self, text: str) -> bool:
         """Whether the ids of `text` fail to spell it, spaces aside."""
@@ -120,9 +161,7 @@ def ready_made(name: str) -> Tokenizer | None:
 
 def train_bpe(size: int, texts: Iterable[str]) -> Tokenizer:
     """A byte-level BPE with `size` ids, the end of text among them."""
-    model = tokenizers.Tokenizer(tokenizers.models.BPE())
-    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    model.decoder = tokenizers.decoders.ByteLevel()
+    model = _byte_level(tokenizers.models.BPE())
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=[_END_OF_TEXT[0]],
@@ -134,6 +173,13 @@ def train_bpe(size: int, texts: Iterable[str]) -> Tokenizer:
     if model.get_vocab_size() < size:
         log.warning(f"the text gives bpe:{size} only {model.get_vocab_size()} tokens; the other ids are never used")
     return Tokenizer(model.to_str(), model.get_vocab()[_END_OF_TEXT[0]], size)
+
+
+def _byte_level(bpe: tokenizers.models.BPE) -> tokenizers.Tokenizer:
+    model = tokenizers.Tokenizer(bpe)
+    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    return model
 
 
 def _download(name: str) -> Path:

@@ -1,29 +1,94 @@
 """Opening a trained model, whatever form it was stored in."""
 
 from os import PathLike
-from pathlib import Path
 
-from lit_tidegsa.errors import UserError
-from lit_tidegsa.evaluate.fla import read_fla
+import torch
+
+from lit_tidegsa.console import log
+from lit_tidegsa.data.tokenizer import Tokenizer, ready_made
+from lit_tidegsa.errors import SettingError, UserError
+from lit_tidegsa.evaluate.subject import Subject
+from lit_tidegsa.evaluate.tables import make_room
 from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.train.stored import Origin, Stored, open_stored
 
 
-def load_model(model: str | PathLike[str], trust_code: bool) -> Decoder:
-    """The fp32 model in a checkpoint or a flash-linear-attention folder."""
-    path = Path(model)
-    if path.is_dir():
-        arch, weights = read_fla(path)
-    else:
-        from lit_tidegsa.train.checkpoint import read_checkpoint
+def load_model(
+    model: str | PathLike[str],
+    trust_code: bool = False,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
+) -> Decoder:
+    """The model alone, in eval mode, and in fp32 by default."""
+    device = _device(device)
+    return _decoder(open_stored(model, trust_code), device, dtype)
 
-        saved = read_checkpoint(path)
-        arch, weights = saved.config.model.arch, saved.weights
-    if arch.imported_mixers and not trust_code:
-        names = ", ".join(arch.imported_mixers)
-        raise UserError(f"{path}: its model would import {names}. If you trust that code, pass trust_code=True")
-    decoder = Decoder(arch)
+
+def open_subject(
+    model: str | PathLike[str],
+    trust_code: bool = False,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
+    tokenizer: str | None = None,
+) -> Subject:
+    """The model with its tokenizer, or the one named, and with what is known of its training."""
+    device = _device(device)
+    stored = open_stored(model, trust_code)
+    origin = stored.origin()
+    chosen = stored.tokenizer() if tokenizer is None else _named_tokenizer(tokenizer, stored, origin)
+    if chosen is not None and chosen.size > (rows := stored.arch.vocab_size or 0):
+        raise UserError(
+            f"{stored.name}: has {rows} token ids, and the tokenizer {chosen.size}; name its own with --tokenizer"
+        )
+    return Subject(stored.name, _decoder(stored, device, dtype), chosen, stored.context, **vars(origin))
+
+
+def _decoder(stored: Stored, device: torch.device, dtype: torch.dtype | None) -> Decoder:
+    dtype = dtype or torch.float32
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise UserError(f"dtype: expected a floating type of torch, such as torch.bfloat16, got {dtype!r}")
+    if stored.packing:
+        # On the meta device first, because the packed tables' sizes have not been checked, and may be absurd.
+        with torch.device("meta"):
+            stored.compare(_empty(stored).state_dict(), stored.weights)
+    decoder = _empty(stored).to(dtype)
+    decoder.load_state_dict(stored.weights)
+    return decoder.to(device).eval()
+
+
+def _empty(stored: Stored) -> Decoder:
+    decoder = Decoder(stored.arch)
     try:
-        decoder.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UserError(f"{path}: its weights do not fit its own settings. {error}") from None
+        if stored.packing:
+            make_room(decoder, stored.packing)
+    except UserError as error:
+        raise UserError(f"{stored.name}: {error}") from None
     return decoder
+
+
+def _named_tokenizer(name: str, stored: Stored, origin: Origin) -> Tokenizer:
+    try:
+        named = ready_made(name)
+    except SettingError as error:
+        raise UserError(f"--tokenizer: {error.problem.replace('bpe:N, ', '')}") from None
+    if named is None:
+        raise UserError(f"--tokenizer: {name} would have to be trained; name the tokenizer.json that the model used")
+    try:
+        own = stored.tokenizer()
+    except UserError:
+        return named  # To replace a broken one is a use of the flag.
+    differs = own is None or own.fingerprint != named.fingerprint
+    if differs and origin.config is not None:
+        raise UserError(f"{stored.name}: was not trained with the ids of {name}; leave out --tokenizer")
+    if differs and own is not None:
+        log.warning(f"{stored.name} has a tokenizer of its own, and the ids of {name} differ from it")
+    return named
+
+
+def _device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None

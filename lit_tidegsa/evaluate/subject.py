@@ -31,6 +31,8 @@ class Subject:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        if self.config is not None and self.config.data.task_name:
+            raise UserError(f"{self.name}: was trained on {self.config.data.source}, whose ids stand for no text")
         if self.stored_tokenizer is None:
             raise UserError(f"{self.name}: has no tokenizer; name one with --tokenizer")
         return self.stored_tokenizer

@@ -25,10 +25,20 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint, an MLflow run id, an export, a Hugging Face Llama model, or an FLA GSA2 folder",
     )
     parser.add_argument("--trust-code", action="store_true", help="let the model import the mixers that it names")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N; by default a GPU if there is one")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16", "float64"), default="float32", help="by default float32"
+    )
+    parser.add_argument(
+        "--tokenizer", metavar="NAME", help="for a model that has none: bytes, a tokenizer.json or a Hugging Face name"
+    )
 
 
 def subject_of(options: argparse.Namespace) -> Subject:
     """The model that `add_model`'s arguments name, in eval mode."""
+    import torch
+
     from lit_tidegsa.evaluate.loading import open_subject
 
-    return open_subject(options.model, options.trust_code)
+    dtype = getattr(torch, options.dtype)
+    return open_subject(options.model, options.trust_code, options.device, dtype, options.tokenizer)

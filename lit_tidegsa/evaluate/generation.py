@@ -1,0 +1,118 @@
+"""Continuing prompts from the cache, in batches."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.nn.decoder import Decoder
+
+PREFILL = 512
+"""Prompt tokens a pass, so that a recurrent model's memory does not grow with its prompts either."""
+
+Stop = Callable[[int, list[int]], bool]
+"""Given a prompt's index and its new ids so far, whether it is finished."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is chosen: the likeliest at temperature 0. `top_k` applies before `top_p`."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"temperature: expected a number from 0 up, got {self.temperature}")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top-p: expected a number above 0 and at most 1, got {self.top_p}")
+        if self.top_k is not None and self.top_k < 1:
+            raise UserError(f"top-k: expected a whole number from 1 up, got {self.top_k}")
+
+    def generator(self, index: int) -> torch.Generator:
+        """Each prompt has its own, so that its text does not depend on the others in its batch."""
+        entropy = hashlib.sha256(f"{self.seed}/{index}".encode()).digest()
+        return torch.Generator().manual_seed(int.from_bytes(entropy[:8], "little"))
+
+    def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """[B, ids] to [B]."""
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        logits, order = logits.double().sort(descending=True, stable=True)
+        chances = ((logits - logits[:, :1])[:, : self.top_k] / self.temperature).softmax(-1)
+        if self.top_p < 1:
+            chances = chances * (chances.cumsum(-1) - chances < self.top_p)
+        sums = chances.cumsum(-1)
+        draws = torch.cat([torch.rand(1, dtype=torch.float64, generator=one) for one in generators]).to(sums.device)
+        return order.gather(1, torch.searchsorted(sums, draws[:, None] * sums[:, -1:]))[:, 0]
+
+
+def generate(
+    model: Decoder,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    *,
+    tokenizer: Tokenizer | None = None,
+    stop: Stop | None = None,
+    sampling: Sampling | None = None,
+    batch_size: int = 16,
+) -> list[list[int]]:
+    """The new ids of each prompt, in the prompts' order. Greedy by default.
+
+    With a tokenizer, only its ids are emitted, and its end of text finishes a row. The id that finishes a row, by that
+    or by `stop`, is the last of its list.
+    """
+    rows = [[int(token) for token in prompt] for prompt in prompts]
+    known = model.arch.vocab_size or 0
+    for index, row in enumerate(rows):
+        if not row or not 0 <= min(row) <= max(row) < known:
+            raise UserError(f"prompt {index}: needs at least one token, and only ids from 0 to {known - 1}")
+    if batch_size < 1 or max_new_tokens < 0:
+        raise UserError("batch_size must be at least 1, and max_new_tokens at least 0")
+    sampling, end = sampling or Sampling(), tokenizer.end_of_text if tokenizer else None
+    new: list[list[int]] = [[] for _ in rows]
+    # Prompts of like length share a batch. The longest go first, so that a lack of memory shows at once.
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index])) if max_new_tokens else []
+    with torch.inference_mode():
+        for start in range(0, len(order), batch_size):
+            batch = order[start : start + batch_size]
+            generators, going = [sampling.generator(index) for index in batch], set(batch)
+            decoding = _Batch(model, [rows[index] for index in batch])
+            while going:
+                logits = decoding.advance()[:, : tokenizer.used_size if tokenizer else None]
+                decoding.pending = sampling.choose(logits, generators)[:, None]
+                for index, token in zip(batch, decoding.pending[:, 0].tolist(), strict=True):
+                    if index in going:
+                        new[index].append(token)
+                        if (stop and stop(index, new[index])) or token == end or len(new[index]) == max_new_tokens:
+                            going.remove(index)
+    return new
+
+
+class _Batch:
+    """Rows that end in the same column, their cache, and the ids [B, T] that it has not seen yet."""
+
+    def __init__(self, model: Decoder, rows: list[list[int]]) -> None:
+        device, longest = model.norm.weight.device, max(map(len, rows))
+        padding = [longest - len(row) for row in rows]
+        self.model = model
+        self.cache = model.new_cache(torch.tensor(padding, device=device) if any(padding) else None)
+        self.pending = torch.tensor(
+            [row[:1] * gap + row for gap, row in zip(padding, rows, strict=True)], device=device
+        )
+
+    def advance(self) -> Tensor:
+        """The logits that follow the pending ids, [B, vocab]."""
+        for ids in self.pending.split(PREFILL, dim=1):
+            last = self.model.hidden(ids, self.cache)[:, -1]
+        logits = self.model.logits(last)
+        if not logits.isfinite().all():
+            raise UserError("the model's logits are not finite. Its training diverged, or it needs a wider --dtype")
+        return logits

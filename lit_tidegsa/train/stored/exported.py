@@ -1,0 +1,128 @@
+"""Export format 1: a folder in transformers' layout, and our notes on its training in a file of their own.
+
+`config.json` and the weights alone decide the model, so that it is the same here as in transformers. The notes hold
+a seal of those two and the tokenizer, since another tool may train the model further and save it in the same place.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from lit_tidegsa import __version__
+from lit_tidegsa.console import log
+from lit_tidegsa.data.tokenizer import Tokenizer, ready_made
+from lit_tidegsa.errors import SettingError, UserError
+from lit_tidegsa.files import digest
+from lit_tidegsa.nn.config import ArchConfig
+from lit_tidegsa.train.config import OBJECT_KEYS, RunConfig
+from lit_tidegsa.train.stored.folders import Folder, HubFolder, InFolder
+from lit_tidegsa.train.stored.model import Origin
+from lit_tidegsa.train.stored.settings import Settings
+
+FORMAT = 1
+MODEL_TYPE = "lit_tidegsa"
+NOTES = "tidegsa.json"
+
+
+def config_of(arch: ArchConfig, context: int, packing: str | None) -> dict[str, Any]:
+    """The `config.json` of a model that is no Llama."""
+    return {
+        "model_type": MODEL_TYPE,
+        "format": FORMAT,
+        "arch": arch.resolved().to_dict(),
+        "tables": packing,
+        "max_position_embeddings": context,
+    }
+
+
+def notes_of(config: dict[str, Any], weights_fingerprint: str, tokenizer: Tokenizer | None, origin: Origin) -> Any:
+    run_config = None if origin.config is None else origin.config.to_dict()
+    if run_config is not None:
+        # An export is for sharing, and a logger's arguments may hold a password.
+        run_config["trainer"] = {key: value for key, value in run_config["trainer"].items() if key not in OBJECT_KEYS}
+    return {
+        "format": FORMAT,
+        "written_by": f"lit_tidegsa {__version__}",
+        "seal": _seal(config, weights_fingerprint, tokenizer),
+        "run_id": origin.run_id,
+        "step": origin.step,
+        "data_fingerprint": origin.data_fingerprint,
+        "config": run_config,
+        "token_counts": None if origin.token_counts is None else origin.token_counts.tolist(),
+    }
+
+
+def read(folder: Folder, config: Settings) -> InFolder:
+    _check_format(config)
+    arch, packing = config.arch(config.get("arch")), config.get("tables")
+    if not isinstance(packing, str | None):
+        raise config.refusal("tables", "expected text or null")
+    context = config.size("max_position_embeddings")
+    config.name_the_rest(())
+    return InFolder(folder.name, arch, folder.tensors(), context, packing, folder=folder)
+
+
+def with_notes(stored: InFolder, config: Settings) -> InFolder:
+    return _Export(**vars(stored), config=config.values)
+
+
+@dataclass
+class _Export(InFolder):
+    config: dict[str, Any] = field(kw_only=True)
+
+    def tokenizer_source(self) -> str | None:
+        source = super().tokenizer_source()
+        return "bytes" if source and self._holds_bytes() else source
+
+    def origin(self) -> Origin:
+        try:
+            if not self.folder.find(NOTES):
+                return Origin()
+        except UserError:
+            if not isinstance(self.folder, HubFolder):
+                raise
+            return Origin()  # Few models on the hub have notes, and offline there is no telling.
+        notes = self.folder.settings(NOTES)
+        _check_format(notes)
+        if notes.get("seal") != _seal(self.config, self.fingerprint, self.tokenizer()):
+            log.warning(f"{self.name} has changed since it was exported, so its notes on training no longer apply")
+            return Origin()
+        origin = Origin(step=notes.size("step", least=0), token_counts=self._counts(notes))
+        for key in ("run_id", "data_fingerprint"):
+            if (value := notes.get(key)) is not None and not (isinstance(value, str) and value.isalnum()):
+                raise notes.refusal(key, "expected hex digits or null")
+            origin = replace(origin, **{key: value})
+        if (config := notes.get("config")) is None:
+            return origin
+        try:
+            run = RunConfig.from_dict(config)
+        except (SettingError, OverflowError) as error:
+            raise UserError(f"{notes.where}: config: {error} It may come from a later release.") from None
+        if run.model.arch.mixers != self.arch.mixers:  # Only the mixers in config.json have been trusted.
+            run = replace(run, model=replace(run.model, arch=self.arch))
+        return replace(origin, config=run)
+
+    def _counts(self, notes: Settings) -> torch.Tensor | None:
+        if (counts := notes.get("token_counts")) is None:
+            return None
+        fits = isinstance(counts, list) and len(counts) <= (self.arch.vocab_size or 0)
+        if not fits or not all(type(count) is int and 0 <= count < 2**63 for count in counts):
+            raise notes.refusal("token_counts", "expected a count for each token id")
+        return torch.tensor(counts, dtype=torch.int64)
+
+    def _holds_bytes(self) -> bool:
+        """transformers has no tokenizer for bytes, so an export spells ours out."""
+        as_bytes, path = ready_made("bytes"), self.folder.find("tokenizer.json")
+        assert as_bytes is not None and path is not None
+        spelt = as_bytes.portable_definition().encode()
+        return path.stat().st_size == len(spelt) and path.read_bytes() == spelt
+
+
+def _seal(config: dict[str, Any], weights_fingerprint: str, tokenizer: Tokenizer | None) -> str:
+    return digest([config, weights_fingerprint, tokenizer and tokenizer.fingerprint])
+
+
+def _check_format(settings: Settings) -> None:
+    if settings.size("format") > FORMAT:
+        raise settings.refusal("format", f"this release reads up to {FORMAT}; upgrade it")
