@@ -5,11 +5,12 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from lit_tidegsa.nn.backend import Choice, compute_dtype
 from lit_tidegsa.nn.config import ArchConfig, TideConfig
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.init import STD, Generators
 from lit_tidegsa.nn.layers import Linear, RMSNorm, Table
-from lit_tidegsa.ops.banks import Memory, look_up, mix
+from lit_tidegsa.ops.banks import BanksJob, Memory, look_up, mix
 
 
 def keys_read(tide: TideConfig) -> set[str]:
@@ -29,17 +30,18 @@ class Banks(nn.Module):
         self.tables = nn.ModuleList(Table(vocab_size, arch.bank_size) for _ in range(own))
         self.norms = nn.ModuleList(RMSNorm(arch.bank_size, arch.norm_eps) for _ in range(arch.tide.banks))
         self.eps, self.uses = arch.norm_eps, len(arch.tide_layers)
-        self.backend = "reference" if backend == "reference" else "torch"
+        self.choice = Choice(BanksJob(arch.tide.banks, arch.bank_size), backend)
         self.sparse = False
         """Give each table's gradient as a sparse tensor of the rows that were read. Few optimisers take one."""
 
     def forward(self, ids: Tensor, embedded: Tensor) -> list[Memory]:
         """Token ids [B, T] and their input embedding [B, T, d] to the memory, once for each layer that mixes it."""
         gains = torch.stack([cast(RMSNorm, norm).weight for norm in self.norms])
+        backend = self.choice(ids.device, compute_dtype(embedded))
         if tables := self.plain_tables():
-            return look_up(ids.flatten(), tables, gains, self.eps, self.uses, self.backend, self.sparse)
+            return look_up(ids.flatten(), tables, gains, self.eps, self.uses, backend, self.sparse)
         rows = [table(ids).flatten(0, 1) for table in self.tables] or [embedded.flatten(0, 1)] * len(self.norms)
-        return look_up(torch.arange(ids.numel(), device=ids.device), rows, gains, self.eps, self.uses, self.backend)
+        return look_up(torch.arange(ids.numel(), device=ids.device), rows, gains, self.eps, self.uses, backend)
 
     def plain_tables(self) -> list[nn.Parameter]:
         """The tables, if all can be read where they lie. A packed or sharded one must be asked for its rows."""

@@ -5,12 +5,16 @@ gradient of a bank's row is only Σ_l a_lk · dm_l over the tokens that read it.
 the look-up, which forms the tables' gradients once, and only for the rows that were read.
 """
 
-from collections.abc import Sequence
+import importlib.util
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lit_tidegsa.ops.choice import Job, Normal
 
 _FEW_TOKENS = 16
 
@@ -76,6 +80,34 @@ def mix(weights: Tensor, memory: Memory) -> Tensor:
     else:
         out = F.embedding_bag(*source, mode="sum", per_sample_weights=weights.contiguous())
     return (out if slots is None else _HandBack.apply(out, weights.detach(), *slots)).unflatten(0, shape[:2])
+
+
+@dataclass(frozen=True)
+class BanksJob(Job):
+    part = "banks"
+    kernels = ("triton",)
+
+    banks: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.banks} TIDE banks of width {self.width}"
+
+    def unsupported(self, kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed"
+        from lit_tidegsa.ops.kernels import tide
+
+        return tide.unsupported(self.width, dtype, device)
+
+    def inputs(self, normal: Normal, dtype: torch.dtype) -> dict[str, Tensor]:
+        ids = normal(9, 7).argmax(1)
+        tables, gains = normal(self.banks, 7, self.width), normal(self.banks, self.width)
+        return {"ids": ids, "tables": tables, "gains": gains, "weights": normal(1, len(ids), self.banks).to(dtype)}
+
+    def run(self, backend: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        (memory,) = look_up(inputs["ids"], inputs["tables"].unbind(), inputs["gains"], 1e-6, 1, backend)
+        return {"output": mix(inputs["weights"], memory)}
 
 
 def _distinct_rows(ids: Tensor, tables: Sequence[Tensor], gains: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,13 @@
 """Causal attention over a window, at a cost of length × window."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lit_tidegsa.ops.choice import Job, Normal
 
 _QUERIES = 256
 """The most that share a mask."""
@@ -60,3 +65,41 @@ def flash(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     out = varlen_attn(q, k, v, starts, starts, length, length, window_size=(window - 1, 0))
     assert isinstance(out, Tensor)
     return out.unflatten(0, (batch, length)).transpose(1, 2)
+
+
+def over_window(q: Tensor, k: Tensor, v: Tensor, window: int, backend: str) -> Tensor:
+    if backend == "reference":
+        return by_position(q, k, v, torch.arange(q.shape[2], device=q.device)[None], window)
+    return (flash if backend == "flash" else in_blocks)(q, k, v, window)
+
+
+@dataclass(frozen=True)
+class WindowJob(Job):
+    part = "window"
+    kernels = ("flash",)
+
+    heads: int
+    kv_heads: int
+    size: int
+    window: int
+
+    def __str__(self) -> str:
+        return f"attention over a window of {self.window} with heads of {self.size}"
+
+    def unsupported(self, kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+        if dtype.itemsize != 2 or self.size % 8 or self.size > 256:
+            return "it takes 16-bit heads, whose size is a multiple of 8 up to 256"
+        return None if torch.cuda.get_device_capability(device) >= (8, 0) else "it needs an Ampere GPU or a later one"
+
+    def inputs(self, normal: Normal, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Attention is sharp, so that a window one key too wide or too narrow shows."""
+        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        inputs = {name: normal(2, count, self._tried + 70, self.size).to(dtype) for name, count in heads.items()}
+        return inputs | {"q": 3 * inputs["q"]}
+
+    def run(self, backend: str, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"output": over_window(inputs["q"], inputs["k"], inputs["v"], self._tried, backend)}
+
+    @property
+    def _tried(self) -> int:
+        return min(self.window, 200)

@@ -17,11 +17,9 @@ from lit_tidegsa.ops.loss import rows_at_once
 from lit_tidegsa.study.plan import Arm
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.optimiser import AdamW
-from lit_tidegsa.train.speed import prepare_to_train
+from lit_tidegsa.train.speed import number_types, prepare_to_train
 
 _PROBE_TOKENS = 16
-_WEIGHT_TYPES = {"bf16-true": torch.bfloat16, "64-true": torch.float64}
-_AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -60,9 +58,8 @@ def memory(arm: Arm) -> Memory:
     TIDE's tables are the exception: they have gradients for the rows of one batch, and share one dense buffer.
     `devices: auto` counts as DDP, because a plan is often made on another machine than the one that trains.
     """
-    config, arch, precision = arm.config, arm.config.model.arch, arm.config.trainer.precision_name
-    stored = _WEIGHT_TYPES.get(precision, torch.float32)
-    computed = _AUTOCAST_TYPES.get(precision, stored)
+    config, arch = arm.config, arm.config.model.arch
+    stored, computed = number_types(config.trainer.precision_name)
     params, vocab_size = int(arm.costs["params"]), arch.vocab_size or 1
     tables = arch.tide.banks if arch.tide.tables == "own" else 0
     alone = config.trainer.device_count == config.trainer.num_nodes == 1
@@ -118,8 +115,8 @@ def _saved_bytes(layer: Block, h: torch.Tensor, rows: torch.Tensor) -> int:
 
 def seconds_per_step(config: RunConfig, repeats: int = 3) -> float:
     """One rank's share of an optimiser step, timed here on random tokens. Communication is not in it."""
-    device, precision = device_for(config), config.trainer.precision_name
-    model = initialise(Decoder(config.model.arch, config.model.backend), 0).to(device, _WEIGHT_TYPES.get(precision))
+    device, (stored, computed) = device_for(config), number_types(config.trainer.precision_name)
+    model = initialise(Decoder(config.model.arch, config.model.backend), 0).to(device, stored)
     prepare_to_train(model, config.model)
     optimiser = AdamW(model, config.model.optim, fused=True)
     ids = torch.randint(config.model.arch.vocab_size or 1, (micro_batch(config), config.data.seq_len), device=device)
@@ -132,7 +129,7 @@ def seconds_per_step(config: RunConfig, repeats: int = 3) -> float:
     times = []
     for _ in range(1 + repeats):
         start = now()
-        with torch.autocast(device.type, _AUTOCAST_TYPES.get(precision), enabled=precision in _AUTOCAST_TYPES):
+        with torch.autocast(device.type, computed, enabled=computed != stored):
             loss, _ = objective(model, ids, ids)
         loss.backward()
         passed = now()

@@ -39,7 +39,9 @@ class LanguageModel(lightning.LightningModule):
         self._sums = torch.zeros(3, scores.DECILES + 1, dtype=torch.float64)
         self._accumulating = False
         own_tables = 0 if decoder.banks is None else len(decoder.banks.tables)
-        self.row_gradients = RowGradients(own_tables, len(decoder.head_weight)) if config.model.probe_gradients else None
+        self.row_gradients = (
+            RowGradients(own_tables, len(decoder.head_weight)) if config.model.probe_gradients else None
+        )
 
         prepare_to_train(decoder, config.model)
         if decoder.banks is not None:

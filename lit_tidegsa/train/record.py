@@ -82,6 +82,11 @@ class Record(Logger):
             store.log_text(self.run_id, "tokenizer.json", definition)
         log.info(f"MLflow run {self.run_id} in {store.address}")
 
+    def add_to_tag(self, key: str, value: str) -> None:
+        if self._spool is not None:
+            store = self._spool.store
+            store.log(self.run_id, {}, _with_earlier({key: value}, store.run(self.run_id)))
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self._spool is not None:
             self._spool.add(metrics, step or 0)

@@ -8,10 +8,11 @@ from lightning import Callback, Trainer
 
 from lit_tidegsa.console import log
 from lit_tidegsa.data.corpus import Corpus
+from lit_tidegsa.nn.backend import settle
 from lit_tidegsa.nn.costs import count_costs
 from lit_tidegsa.nn.decoder import Decoder
 from lit_tidegsa.nn.init import initialise
-from lit_tidegsa.train.callbacks import Display, Halt, Keeper, Recorder
+from lit_tidegsa.train.callbacks import Backends, Display, Halt, Keeper, Recorder
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.lightning_cli import Cli, Ranks
@@ -19,6 +20,7 @@ from lit_tidegsa.train.module import LanguageModel, TextData
 from lit_tidegsa.train.processes import PARENT_VARIABLE, StopRequest
 from lit_tidegsa.train.provenance import provenance
 from lit_tidegsa.train.record import Record
+from lit_tidegsa.train.speed import number_types
 from lit_tidegsa.train.tracking import Ending, last_checkpoint
 
 _SHOWN = ("loss", "ppl", "bpb", "loss_rare", "loss_common")
@@ -49,13 +51,18 @@ def run(
     if trainer.is_global_zero and config.trainer.enable_progress_bar is not False:
         trainer.callbacks.append(Display(recorder))  # type: ignore[attr-defined]
 
+    backend = settle(
+        decoder, config.model.backend, trainer.strategy.root_device, number_types(str(trainer.precision))[1]
+    )
+    trainer.callbacks.append(Backends(backend, record))  # type: ignore[attr-defined]
+
     with stop.listening():
         os.environ[PARENT_VARIABLE] = str(os.getpid())
         ending, cause, exit_code = Ending.CRASHED, "", 1
         try:
             if trainer.is_global_zero and trainer.loggers:
                 tags = provenance(trainer.strategy.root_device, trainer.world_size)
-                tags |= {"backend": decoder.backend, "precision": str(trainer.precision)}
+                tags |= {"backend": backend, "precision": str(trainer.precision)}
                 record.open(command, config, corpus, saved, costs, tags)
             _stages(command, trainer, recorder, data, saved)
             cut_short = command == "fit" and recorder.step < config.trainer.max_steps

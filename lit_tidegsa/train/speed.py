@@ -25,6 +25,12 @@ Lightning has such a table, but for some cards it holds the figure with sparsity
 """
 
 
+def number_types(precision: str) -> tuple[torch.dtype, torch.dtype]:
+    """The type of the weights and that of the matrix products, for one of Lightning's precisions."""
+    stored = {"bf16-true": torch.bfloat16, "64-true": torch.float64}.get(precision, torch.float32)
+    return stored, {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(precision, stored)
+
+
 def prepare_to_train(decoder: Decoder, config: ModelConfig) -> None:
     """Layers are compiled one by one, so those of a kind share their code and the parameters keep their names."""
     decoder.checkpoint_activations = config.checkpoint_activations

@@ -5,12 +5,13 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from lit_tidegsa.nn.backend import Choice
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.layers import Linear
 from lit_tidegsa.nn.mixers import Mixer
-from lit_tidegsa.ops.window import attend, by_position, in_blocks
+from lit_tidegsa.ops.window import WindowJob, attend, by_position, over_window
 
 
 class Attention(Mixer):
@@ -21,6 +22,7 @@ class Attention(Mixer):
         self.heads, self.kv_heads, self.size = arch.n_heads, arch.kv_heads, arch.head_size
         self.theta = arch.rope_theta
         self.window: int | None = None
+        self.choice: Choice | None = None
         self.q = Linear(arch.d_model, self.heads * self.size)
         self.k = Linear(arch.d_model, self.kv_heads * self.size)
         self.v = Linear(arch.d_model, self.kv_heads * self.size)
@@ -38,12 +40,11 @@ class Attention(Mixer):
 
         if cache.length or cache.padding is not None:
             o = by_position(q, k, v, cache.positions(stop - k.shape[2], stop, x.device), window)
+        elif self.choice is not None and window < stop:
+            o = over_window(q, k, v, window, self.choice(q.device, q.dtype))
         else:
-            o = attend(q, k, v) if window >= stop else self._windowed(q, k, v, window)
+            o = attend(q, k, v)
         return self.out(o.transpose(1, 2).flatten(2))
-
-    def _windowed(self, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-        return in_blocks(q, k, v, window)
 
     def own_cost(self, seq_len: int) -> Cost:
         window = min(self.window or seq_len, seq_len)
@@ -66,3 +67,4 @@ class SlidingWindowAttention(Attention):
     def __init__(self, arch: ArchConfig, backend: str) -> None:
         super().__init__(arch, backend)
         self.window = arch.window
+        self.choice = Choice(WindowJob(self.heads, self.kv_heads, self.size, arch.window), backend)
