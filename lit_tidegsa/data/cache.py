@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -17,6 +17,7 @@ from lit_tidegsa.console import log, stderr
 from lit_tidegsa.data import tasks
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.corpus import Corpus, CorpusWriter, write_task
+from lit_tidegsa.data.parts import bpe_sample, recut
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import SPLITS, Splitter
@@ -142,11 +143,12 @@ def _tokenise(source: Source, config: DataConfig, folder: Path) -> None:
         if tokenizer is None:
             # No token is near 16 characters long on average, so a small budget needs no more text than that.
             sample = min(BPE_SAMPLE_CHARACTERS, 16 * (budget or BPE_SAMPLE_CHARACTERS))
-            tokenizer = train_bpe(vocabulary_size(config.tokenizer), _first(splitter.training_text(), sample))
+            texts = bpe_sample(splitter.training_pieces(), sample, config.source)
+            tokenizer = train_bpe(vocabulary_size(config.tokenizer), texts)
         size = sum(path.stat().st_size for path in source.files)
         held_out, next_drawn = "", 0.0
         with CorpusWriter(folder, tokenizer, budget) as writer:
-            for piece in splitter.pieces(tally, writer.budget_spent, folder):
+            for piece in recut(splitter.pieces(tally, writer.budget_spent, folder), tokenizer, config.source):
                 writer.add(piece)
                 if piece.split != "train" and len(held_out) < _ROUND_TRIP_CHARACTERS:
                     held_out += piece.text[:_ROUND_TRIP_CHARACTERS]
@@ -183,11 +185,3 @@ def _report(tally: Tally) -> None:
             log.warning(message)
         if len(messages) > _MOST_FILES_NAMED:
             log.warning(f"likewise in {len(messages) - _MOST_FILES_NAMED:,} more files")
-
-
-def _first(texts: Iterable[str], characters: int) -> Iterator[str]:
-    for text in texts:
-        yield text[:characters]
-        characters -= len(text)
-        if characters <= 0:
-            return

@@ -1,21 +1,28 @@
-"""From a file's bytes to its lines: compression, byte-order marks, UTF-16 and line ends."""
+"""From a file's bytes to its text, a block at a time: compression, byte-order marks, UTF-16 and line ends."""
 
 import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import IO, Any
 
 import zstandard
 
+from lit_tidegsa.data.limits import MAX_CHARACTERS, MAX_EXPANSION, UNQUESTIONED_BYTES, too_compressed, too_long
 from lit_tidegsa.errors import UserError
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 """What reading a missing, cut or corrupt file raises."""
+BLOCK_BYTES = 2**16
+
+# Bad bytes are let through as a character that no text holds, so that the line they are on can be named.
+_BAD, _MARK_BAD = "\udc80", "lit_tidegsa.mark"
+codecs.register_error(_MARK_BAD, lambda error: (_BAD, error.end))  # type: ignore[attr-defined]
 
 
 class _Zstandard(io.RawIOBase):
@@ -29,7 +36,7 @@ class _Zstandard(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not (count := self._ready.readinto(buffer)):
-            data = self._frame.unused_data or self._file.read(2**14)
+            data = self._frame.unused_data or self._file.read(2**10)  # This much may unpack to 32 MB.
             if self._frame.eof:
                 if not data:
                     return 0
@@ -44,13 +51,8 @@ class _Zstandard(io.RawIOBase):
         return zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
 
 
-_DECOMPRESS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _Zstandard,
-    ".zstd": _Zstandard,
-}
+_DECOMPRESS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_DECOMPRESS |= dict.fromkeys([".zst", ".zstd"], lambda file: io.BufferedReader(_Zstandard(file)))
 
 
 def is_compressed(name: PurePath | str) -> bool:
@@ -63,8 +65,21 @@ def file_kind(name: PurePath | str) -> str:
     return (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
 
 
-def decompressed(file: IO[bytes], name: str) -> IO[bytes]:
-    return _DECOMPRESS[PurePath(name).suffix.lower()](file) if is_compressed(name) else file
+def unpacked(file: IO[bytes], name: str) -> Iterator[bytes]:
+    """A file's content, in blocks. What unpacks suspiciously far is held back, so that a bomb is never parsed."""
+    if not is_compressed(name):
+        yield from iter(lambda: file.read(BLOCK_BYTES), b"")
+        return
+    stream, total, held = _DECOMPRESS[PurePath(name).suffix.lower()](file), 0, []
+    while block := stream.read(BLOCK_BYTES):
+        total += len(block)
+        held.append(block)
+        if total <= MAX_EXPANSION * file.tell():
+            yield from held
+            held.clear()
+        elif len(held) * BLOCK_BYTES > UNQUESTIONED_BYTES:
+            raise too_compressed(name)
+    yield from held
 
 
 def is_unicode(text: str) -> bool:
@@ -82,26 +97,41 @@ def marked_encoding(start: bytes) -> str:
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def lines_of(stream: Any, name: str) -> Iterator[str]:
-    """Each line with its end, which is always a line feed."""
-    buffered = io.BufferedReader(stream)
-    start = buffered.peek(512)[:512]
-    encoding, number = marked_encoding(start), 0
-    # Bad bytes are let through as surrogates so that the line that holds them can be named.
-    text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
-    try:
-        if encoding == "utf-8-sig" and start.count(0) > len(start) / 8:
+def blocks_of(file: IO[bytes], name: str) -> Iterator[str]:
+    """A file's text in blocks, none of them empty, with a line feed for each line end."""
+    content = unpacked(file, name)
+    first = next(content, b"")
+    encoding, line = marked_encoding(first), 1
+    if encoding == "utf-8-sig":
+        if first[:512].count(0) > len(first[:512]) / 8:
             raise UserError(f"{name}, line 1: is binary, or UTF-16 with no byte-order mark; save the file as UTF-8")
-        for number, line in enumerate(text, 1):
-            if not is_unicode(line):
-                raise UserError(
-                    f"{name}, line {number}: is not UTF-8 text (it may be Latin-1, Windows-1252 or binary); "
-                    "save the file as UTF-8"
-                )
-            yield line
-    except UnicodeDecodeError:
-        raise UserError(f"{name}, after line {number}: is not valid {encoding}; save the file as UTF-8") from None
-    finally:
-        if not text.closed:
-            text.detach()  # The file stays open for its owner.
-            buffered.detach()
+        encoding, first = "utf-8", first.removeprefix(codecs.BOM_UTF8)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_MARK_BAD), translate=True)
+    for block in itertools.chain([first], content, [None]):
+        text, bad, _ = decoder.decode(block or b"", final=block is None).partition(_BAD)
+        if text:
+            yield text
+        line += text.count("\n")
+        if bad:
+            guess = "Latin-1, Windows-1252, binary or cut short" if encoding == "utf-8" else "cut short"
+            raise UserError(
+                f"{name}, line {line}: is not {encoding.upper()} text (it may be {guess}); save the file as UTF-8"
+            )
+
+
+def lines_of(blocks: Iterable[str], name: str) -> Iterator[str]:
+    """Each line with its end."""
+    begun: list[str] = []
+    number, length = 1, 0
+    for block in blocks:
+        lines = block.split("\n")
+        begun.append(lines[0])
+        length += len(lines[0])
+        if length > MAX_CHARACTERS:
+            raise too_long(f"{name}, line {number}", "a line")
+        if len(lines) > 1:
+            lines[0], begun = "".join(begun), [lines.pop()]
+            number, length = number + len(lines), len(begun[0])
+            yield from (line + "\n" for line in lines)
+    if length:
+        yield "".join(begun)

@@ -6,8 +6,6 @@ Only what an editor adds is undone: a byte-order mark, UTF-16, and Windows line 
 import contextlib
 import csv
 import itertools
-import json
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +14,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lit_tidegsa.data.config import DataConfig
-from lit_tidegsa.data.decoding import DAMAGE, decompressed, file_kind, is_compressed, is_unicode, lines_of
+from lit_tidegsa.data.decoding import DAMAGE, blocks_of, file_kind, is_compressed, is_unicode, lines_of, unpacked
+from lit_tidegsa.data.documents import HELD_CHARACTERS, Document, LongText
+from lit_tidegsa.data.json_text import Object, array_items, parse_line
+from lit_tidegsa.data.limits import MAX_CHARACTERS, MAX_EXPANSION, UNQUESTIONED_BYTES, too_compressed, too_long
 from lit_tidegsa.errors import UserError
 
 Rows = Iterator[tuple[str, Any]]
@@ -25,6 +26,7 @@ Rows = Iterator[tuple[str, Any]]
 _PLAIN_TEXT = (".txt", ".text", ".md", ".rst", ".raw", ".tokens")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
+_PARQUET_BATCH_BYTES = 2**29
 
 
 @dataclass
@@ -65,30 +67,45 @@ def is_known(path: Path | str) -> bool:
 
 
 def read_documents(path: Path | str, config: DataConfig, tally: Tally) -> Iterator[str]:
-    """The documents of one file, in order."""
+    """The documents of one file, in order, each held whole."""
+    for document in stream_documents(path, config, tally):
+        yield document if isinstance(document, str) else "".join(_limited(document.blocks(), str(path), "a document"))
+
+
+def stream_documents(path: Path | str, config: DataConfig, tally: Tally) -> Iterator[Document]:
+    """As `read_documents`, but a long plain-text file stays on disk."""
     name = str(path)
+    with _naming_damage(name), tally.open(path) as file:
+        rows = _READERS.get(file_kind(name), _plain_text)(file, name, config, tally)
+        if first := next(rows, None):
+            yield from texts(itertools.chain([first], rows), name, config, tally)
+        else:
+            tally.doubts.setdefault((name, "empty"), f"{name}: has no rows")
+
+
+@contextlib.contextmanager
+def _naming_damage(name: str) -> Iterator[None]:
     try:
-        with tally.open(path) as file:
-            rows = _READERS.get(file_kind(name), _plain_text)(decompressed(file, name), name, config, tally)
-            if first := next(rows, None):
-                yield from texts(itertools.chain([first], rows), name, config, tally)
-            else:
-                tally.doubts.setdefault((name, "empty"), f"{name}: has no rows")
+        yield
     except DAMAGE as error:
         raise UserError(f"{name}: cannot be read ({error}); if it is cut short or damaged, fetch it again") from None
+    except MemoryError:
+        raise UserError(f"{name}: there is not enough memory to read it; cut its longest documents") from None
 
 
-def texts(rows: Rows, origin: str, config: DataConfig, tally: Tally) -> Iterator[str]:
+def texts(rows: Rows, origin: str, config: DataConfig, tally: Tally) -> Iterator[Document]:
     """The values that hold text. Empty ones are counted, and anything else is refused."""
     for place, value in rows:
-        if value is not None and not isinstance(value, str):
+        if value is not None and not isinstance(value, Document):
             raise UserError(
                 f"{origin}, {place}: {config.text_column!r} holds {value!r:.40}, which is not text; "
                 "store it as a string, or set data.text_column"
             )
         if not value or value.isspace():
             tally.skipped[origin] += 1
-        elif not is_unicode(value):
+        elif isinstance(value, str) and len(value) > MAX_CHARACTERS:
+            raise too_long(f"{origin}, {place}", "a document")
+        elif isinstance(value, str) and not is_unicode(value):
             raise UserError(f"{origin}, {place}: the text holds half of a surrogate pair; mend or remove that escape")
         else:
             yield value
@@ -110,58 +127,70 @@ def _matching(names: list[str], config: DataConfig) -> list[str]:
     return exact or [name for name in names if name.strip().lower() == config.text_column.strip().lower()]
 
 
-def _plain_text(stream: Any, name: str, config: DataConfig, tally: Tally) -> Rows:
-    lines = lines_of(stream, name)
+def _limited(stretches: Iterable[str], place: str, what: str) -> Iterator[str]:
+    length = 0
+    for stretch in stretches:
+        if (length := length + len(stretch)) > MAX_CHARACTERS:
+            raise too_long(place, what)
+        yield stretch
+
+
+def _plain_text(file: IO[bytes], name: str, config: DataConfig, tally: Tally) -> Rows:
     if config.text_unit == "file":
-        yield "", "".join(lines)
-    elif config.text_unit == "line":
+        yield "", _whole_file(file, name)
+        return
+    lines = lines_of(blocks_of(file, name), name)
+    if config.text_unit == "line":
         yield from (("", line.removesuffix("\n")) for line in lines)
-    else:
-        paragraphs = itertools.groupby(lines, str.isspace)
-        yield from (("", "".join(group).removesuffix("\n")) for blank, group in paragraphs if not blank)
-
-
-class _Object(tuple[tuple[str, Any], ...]):
-    """The members of a JSON object, with any repeated key that a dict would drop."""
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-
-_JSON = json.JSONDecoder(strict=False, object_pairs_hook=_Object)
-
-
-def _json(stream: Any, name: str, config: DataConfig, tally: Tally) -> Rows:
-    """One object a line, or one array of objects."""
-    lines, started = enumerate(lines_of(stream, name), 1), False
-    for number, line in lines:
-        line = line.removeprefix("\ufeff")  # Files joined with `cat` carry a byte-order mark at each seam.
-        if not line.strip():
-            yield f"line {number}", None
-            continue
-        if not started and line.lstrip().startswith("["):
-            records = _parse_json(line + "".join(rest for _, rest in lines), name, number)
-            yield from (_field(record, f"item {item}", name, config) for item, record in enumerate(records, 1))
+        return
+    number = 1
+    for blank, group in itertools.groupby(lines, str.isspace):
+        if blank:
+            number += sum(1 for _ in group)
         else:
-            yield _field(_parse_json(line.rstrip("\n"), name, number), f"line {number}", name, config)
-        started = True
+            paragraph = "".join(_limited(group, f"{name}, line {number}", "a paragraph"))
+            number += paragraph.count("\n")
+            yield "", paragraph.removesuffix("\n")
 
 
-def _parse_json(text: str, name: str, line: int) -> Any:
-    try:
-        return _JSON.decode(text)
-    except json.JSONDecodeError as error:
-        line, problem = line + error.lineno - 1, f"{error.msg}: column {error.colno}"
-    except (ValueError, RecursionError):
-        problem = "a number is too long, or the nesting too deep"
-    raise UserError(
-        f"{name}, line {line}: not valid JSON ({problem}); the file must hold one whole object a line, or one "
-        "array of objects, so mend or remove this line"
-    )
+def _whole_file(file: IO[bytes], name: str) -> Document:
+    def blocks() -> Iterator[str]:
+        line, unbroken = 1, 0
+        with _naming_damage(name):
+            file.seek(0)
+            for block in blocks_of(file, name):
+                unbroken = 0 if " " in block or "\n" in block else unbroken + len(block)
+                if unbroken > MAX_CHARACTERS:
+                    raise too_long(f"{name}, line {line}", "text with no space or line break", "break it up")
+                line += block.count("\n")
+                yield block
+
+    start = ""
+    for block in blocks_of(file, name):
+        if len(start := start + block) > HELD_CHARACTERS:
+            return LongText(blocks)
+    return start
+
+
+def _json(file: IO[bytes], name: str, config: DataConfig, tally: Tally) -> Rows:
+    """One object a line, or one array of objects."""
+    rest = blocks_of(file, name)
+    first = next(rest, "")
+    blocks = itertools.chain([first], rest)
+    if first.lstrip("\ufeff \t\n").startswith("["):
+        for item, record in enumerate(array_items(blocks, name), 1):
+            yield _field(record, f"item {item}", name, config)
+        return
+    for number, line in enumerate(lines_of(blocks, name), 1):
+        line = line.removeprefix("\ufeff")  # Files joined with `cat` carry a byte-order mark at each seam.
+        if line.strip():
+            yield _field(parse_line(line.rstrip("\n"), name, number), f"line {number}", name, config)
+        else:
+            yield f"line {number}", None
 
 
 def _field(record: Any, place: str, name: str, config: DataConfig) -> tuple[str, Any]:
-    if not isinstance(record, _Object):
+    if not isinstance(record, Object):
         raise UserError(f'{name}, {place}: expected an object such as {{"{config.text_column}": "..."}}')
     return place, dict(record)[find_column((key for key, _ in record), config, f"{name}, {place}")]
 
@@ -185,14 +214,22 @@ class _Header(NamedTuple):
         return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
 
 
-def _csv(stream: Any, name: str, config: DataConfig, tally: Tally) -> Rows:
+def _csv(file: IO[bytes], name: str, config: DataConfig, tally: Tally) -> Rows:
     csv.field_size_limit(2**31 - 1)
-    lines = lines_of(stream, name)
+    lines = lines_of(blocks_of(file, name), name)
     header = _csv_header(lines, name, config, tally)
     column = header.names.index(find_column(header.names, config, f"{name}, line {header.line}"))
     names = [cell.strip() for cell in header.names]
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
-    start = header.line + 1
+    start, length = header.line + 1, 0
+
+    def lines_of_rows() -> Iterator[str]:
+        nonlocal length
+        for line in lines:
+            if (length := length + len(line)) > MAX_CHARACTERS:
+                raise too_long(f"{name}, line {start}", "a row", "close its quote, or cut it into several rows")
+            yield line
+
+    reader = csv.reader(lines_of_rows(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     try:
         for row in reader:
             # Files joined with `cat` repeat their header.
@@ -208,7 +245,7 @@ def _csv(stream: Any, name: str, config: DataConfig, tally: Tally) -> Rows:
                 if len(row) < len(names):  # Some programs leave out empty cells at the end of a row.
                     tally.doubts.setdefault((name, "short"), f"{problem}. Its last cells are taken to be empty")
             yield f"line {start}", row[column] if filled else None
-            start = header.line + reader.line_num + 1
+            start, length = header.line + reader.line_num + 1, 0
     except csv.Error as error:
         raise UserError(
             f"{name}, line {start}: not valid CSV ({error}); close each quote, and double those inside a cell"
@@ -245,26 +282,47 @@ def _csv_header(lines: Iterator[str], name: str, config: DataConfig, tally: Tall
     return above[0]
 
 
-def _parquet(stream: Any, name: str, config: DataConfig, tally: Tally) -> Rows:
+def _parquet(file: IO[bytes], name: str, config: DataConfig, tally: Tally) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
     with contextlib.ExitStack() as stack:
         if is_compressed(name):  # Parquet is read from its end.
-            unpacked = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, unpacked)
-            stream = unpacked
+            packed, file = file, stack.enter_context(tempfile.TemporaryFile())
+            file.writelines(unpacked(packed, name))
         try:
-            table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
-            column = find_column(table.schema_arrow.names, config, name)
-            batches = table.iter_batches(1024, columns=[column], use_threads=False)
-            values = (value for batch in batches for value in batch[0].to_pylist())
-            yield from ((f"row {number}", value) for number, value in enumerate(values, 1))
+            # Without a buffer size, all of a row group's column is read at once.
+            table = pyarrow.parquet.ParquetFile(
+                file, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
+            )
+            cells = _parquet_cells(table, find_column(table.schema_arrow.names, config, name), name)
+            yield from ((f"row {number}", value) for number, value in enumerate(cells, 1))
+        except MemoryError:
+            raise
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(f"{name}: not a whole Parquet file ({error}); fetch or write it again") from None
 
 
-_READERS: dict[str, Callable[[Any, str, DataConfig, Tally], Rows]] = {
+def _parquet_cells(table: Any, column: str, name: str) -> Iterator[Any]:
+    """Each row group is judged by its stated sizes first, since Arrow unpacks a page whole."""
+    row = 1
+    for index in range(table.num_row_groups):
+        group, size = table.metadata.row_group(index), 1
+        for chunk in map(group.column, range(group.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(f"{column}."):
+                size += chunk.total_uncompressed_size
+                if size > 4 * MAX_CHARACTERS * max(1, group.num_rows):  # A character takes at most 4 bytes.
+                    raise too_long(f"{name}, from row {row}", "a document")
+                if size > max(UNQUESTIONED_BYTES, MAX_EXPANSION * chunk.total_compressed_size):
+                    raise too_compressed(f"{name}, from row {row}")
+        # Every row may repeat one cell of the group's dictionary, as large as the whole group.
+        rows = min(1024, max(1, _PARQUET_BATCH_BYTES // max(1, size)))
+        for batch in table.iter_batches(rows, row_groups=[index], columns=[column], use_threads=False):
+            yield from (cell.as_py() for cell in batch[0])
+        row += group.num_rows
+
+
+_READERS: dict[str, Callable[[IO[bytes], str, DataConfig, Tally], Rows]] = {
     ".jsonl": _json,
     ".ndjson": _json,
     ".json": _json,

@@ -19,10 +19,11 @@ from typing import Any
 from lit_tidegsa.console import log
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.decoding import file_kind
-from lit_tidegsa.data.readers import Rows, Tally, find_column, is_known, read_documents, texts
+from lit_tidegsa.data.documents import Document
+from lit_tidegsa.data.readers import Rows, Tally, find_column, is_known, stream_documents, texts
 from lit_tidegsa.errors import SettingError, UserError
 
-Documents = Callable[[Tally], Iterator[str]]
+Documents = Callable[[Tally], Iterator[Document]]
 """Starts a new pass over some documents."""
 
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test"}
@@ -137,9 +138,9 @@ def _named_split(name: str) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def _file_documents(files: Iterable[Path | str], config: DataConfig, tally: Tally) -> Iterator[str]:
+def _file_documents(files: Iterable[Path | str], config: DataConfig, tally: Tally) -> Iterator[Document]:
     for path in files:
-        yield from read_documents(path, config, tally)
+        yield from stream_documents(path, config, tally)
 
 
 def _python_files() -> list[Path]:
@@ -208,7 +209,7 @@ def _without_wildcards(name: str) -> str:
     return links
 
 
-def _shard_documents(shards: list[str], config: DataConfig, tally: Tally) -> Iterator[str]:
+def _shard_documents(shards: list[str], config: DataConfig, tally: Tally) -> Iterator[Document]:
     if config.text_unit == "file":  # A row of a plain-text data set is a line.
         config = dataclasses.replace(config, text_unit="line")
     try:
@@ -219,7 +220,7 @@ def _shard_documents(shards: list[str], config: DataConfig, tally: Tally) -> Ite
         raise UserError(f"{config.source}: the stream broke: {error!r}") from None
 
 
-def _streamed_documents(rows: Iterable[dict[str, Any]], config: DataConfig, tally: Tally) -> Iterator[str]:
+def _streamed_documents(rows: Iterable[dict[str, Any]], config: DataConfig, tally: Tally) -> Iterator[Document]:
     def values() -> Rows:
         number = 0
         try:

@@ -1,15 +1,18 @@
 """Dealing a source's text into training, validation and test. It depends on the text alone, never on a seed."""
 
-import hashlib
+import codecs
+import functools
 import tempfile
 from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from lit_tidegsa.console import log
+from lit_tidegsa.data.decoding import BLOCK_BYTES
+from lit_tidegsa.data.documents import HELD_CHARACTERS, Document, LongText, measure, stretches
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.sources import Documents
 
@@ -23,7 +26,7 @@ class Piece(NamedTuple):
     split: str
     text: str
     ends: bool = True
-    """False where the document goes on in another piece, or was cut at a cap."""
+    """False where the document goes on in another piece, or was cut at a cap. The cut may fall inside a word."""
 
 
 class Splitter:
@@ -43,10 +46,11 @@ class Splitter:
     def _survey(self) -> None:
         """Read until it is clear that hashing fills every split. A source that ends first is split by position."""
         buckets, hashes, length = set(), set(), 0
-        for text in self.documents["train"](Tally()):
-            hashes.add(hashed := _hash(text))
+        for document in self.documents["train"](Tally()):
+            hashed, size = measure(document)
+            hashes.add(hashed)
             buckets.add(self._bucket(hashed))
-            length += len(text.encode())
+            length += size
             self.surveyed += 1
             if self.surveyed >= ENOUGH_DOCUMENTS and len(buckets) > len(self.lacking):
                 return
@@ -62,12 +66,15 @@ class Splitter:
         made = f"{' and '.join(self.lacking)} taken by {how}" if self.lacking else "the source's own splits"
         return f"{made}; {' and '.join(self.cut)} cut at data.max_eval_bytes" if self.cut else made
 
-    def training_text(self) -> Iterator[str]:
+    def training_pieces(self) -> Iterator[Piece]:
         """Text that is sure to be in no held-out split, whatever the caps."""
         documents = self.documents["train"](Tally())
-        if self.length is None:
-            return (text for text in documents if self._bucket(_hash(text)) == "train")
-        return (piece.text for piece in self._by_position(documents, self.length) if piece.split == "train")
+        if self.length is not None:
+            yield from (piece for piece in self._by_position(documents, self.length) if piece.split == "train")
+            return
+        for document in documents:
+            if self._bucket(measure(document)[0]) == "train":
+                yield from _whole("train", document)
 
     def pieces(self, tally: Tally, budget_spent: Callable[[], bool], scratch: Path) -> Iterator[Piece]:
         """All the text, dealt out. Reading stops early once `budget_spent`."""
@@ -84,17 +91,20 @@ class Splitter:
         split = {0: "val", 1: "test"}.get(int(hashed / 2**64 / HELD_OUT_SHARE), "train")
         return split if split in self.lacking else "train"
 
-    def _by_hash(self, documents: Iterator[str], budget_spent: Callable[[], bool], scratch: Path) -> Iterator[Piece]:
+    def _by_hash(
+        self, documents: Iterator[Document], budget_spent: Callable[[], bool], scratch: Path
+    ) -> Iterator[Piece]:
         """Under the cap, the lowest hashes are held out: a sample of the whole source, not of its first files."""
         hashes, offsets = array("Q"), array("Q", [0])
         with tempfile.TemporaryFile(dir=scratch) as waiting:
-            for count, text in enumerate(documents, 1):
-                hashed = _hash(text)
+            for count, document in enumerate(documents, 1):
+                hashed, size = measure(document)
                 if self._bucket(hashed) == "train":
-                    yield Piece("train", text)
+                    yield from _whole("train", document)
                 else:
                     hashes.append(hashed)
-                    offsets.append(offsets[-1] + waiting.write(text.encode()))
+                    offsets.append(offsets[-1] + size)
+                    waiting.writelines(text.encode() for text, _ in stretches(document))
                 if count >= self.surveyed and budget_spent():
                     break
 
@@ -107,36 +117,45 @@ class Splitter:
                     continue
                 else:
                     split = "train"
-                waiting.seek(offsets[index])
-                yield Piece(split, waiting.read(size).decode())
+                blocks = functools.partial(_read_back, waiting, offsets[index], offsets[index + 1])
+                yield from _whole(split, LongText(blocks) if size > HELD_CHARACTERS else "".join(blocks()))
 
-    def _by_position(self, documents: Iterator[str], length: int) -> Iterator[Piece]:
+    def _by_position(self, documents: Iterator[Document], length: int) -> Iterator[Piece]:
         """The end of the text is held out."""
         size = min(int(HELD_OUT_SHARE * length), self.cap)
         limits = [length - size * later for later in range(len(self.lacking), -1, -1)]
         position = 0
-        for text in documents:
+        for text, last in _all_stretches(documents):
             encoded, start = memoryview(text.encode()), 0
             for split, limit in zip(["train", *self.lacking], limits, strict=True):
                 end = min(len(encoded), limit - position)
                 while start < end < len(encoded) and encoded[end] >> 6 == 0b10:  # Inside a character.
                     end += 1
                 if end > start:
-                    yield Piece(split, str(encoded[start:end], "utf-8"), ends=end == len(encoded))
+                    yield Piece(split, str(encoded[start:end], "utf-8"), ends=last and end == len(encoded))
                     start = end
             position += len(encoded)
 
-    def _capped(self, split: str, documents: Iterator[str]) -> Iterator[Piece]:
+    def _capped(self, split: str, documents: Iterator[Document]) -> Iterator[Piece]:
         room = self.cap
-        for text in documents:
+        for text, last in _all_stretches(documents):
             encoded = text.encode()
             if len(encoded) > room:
                 self.cut.append(split)
                 yield Piece(split, encoded[:room].decode(errors="ignore"), ends=False)
                 return
             room -= len(encoded)
-            yield Piece(split, text)
+            yield Piece(split, text, ends=last)
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+def _whole(split: str, document: Document) -> Iterator[Piece]:
+    return (Piece(split, text, ends=last) for text, last in stretches(document))
+
+
+def _all_stretches(documents: Iterator[Document]) -> Iterator[tuple[str, bool]]:
+    return (stretch for document in documents for stretch in stretches(document))
+
+
+def _read_back(file: IO[bytes], start: int, end: int) -> Iterator[str]:
+    file.seek(start)
+    return codecs.iterdecode((file.read(min(BLOCK_BYTES, end - at)) for at in range(start, end, BLOCK_BYTES)), "utf-8")

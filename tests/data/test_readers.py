@@ -121,7 +121,7 @@ def test_files_as_people_save_them(name, content, read):
         ("a.txt", "one\ntwo\ncafé\n".encode("latin-1"), "line 3", "Latin-1.*save the file as UTF-8"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "line 2", "save the file as UTF-8"),
         ("a.txt", "\none\n".encode("utf-16-le"), "line 1", "byte-order mark"),
-        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 1", "save the file as UTF-8"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2", "cut short.*save the file as UTF-8"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3", "mend or remove"),
         ("a.json", '\n[\n{"text": "a"},\n{"text": }\n]', "line 4", "mend or remove"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}\n', "line 2", "store it as a string"),

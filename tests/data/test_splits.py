@@ -61,7 +61,7 @@ def test_position_loses_nothing_and_counts_bytes(texts, cap):
     splitter = Splitter({"train": lambda _: iter(texts)}, cap)
     pieces = list(splitter.pieces(Tally(), lambda: False, None))
     assert "".join(piece.text + "$" * piece.ends for piece in pieces) == "$".join([*texts, ""])
-    assert list(splitter.training_text()) == [piece.text for piece in pieces if piece.split == "train"]
+    assert list(splitter.training_pieces()) == [piece for piece in pieces if piece.split == "train"]
     size = min(cap, len("".join(texts).encode()) // 20)
     for split in ("val", "test"):
         assert abs(sum(len(piece.text.encode()) for piece in pieces if piece.split == split) - size) <= 3

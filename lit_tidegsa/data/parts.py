@@ -1,0 +1,62 @@
+"""Cutting a stream of text where the tokenizer allows, so that a document of any length takes little memory."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from lit_tidegsa.data.config import BYTE_IDS
+from lit_tidegsa.data.limits import MAX_CHARACTERS, too_long
+from lit_tidegsa.data.splits import Piece
+from lit_tidegsa.data.tokenizer import Tokenizer
+
+LONGEST_WORD = 100_000
+"""Training a BPE takes time that grows with the square of a word's length, so a longer one is learnt in fragments."""
+_FRAGMENT = 1000
+_RUN = re.compile(r"[^\W\d_]+|\d+|\s+|[^\w\s]+|_+")
+
+
+def recut(pieces: Iterable[Piece], tokenizer: Tokenizer, source: str) -> Iterator[Piece]:
+    """The same text, with a document's stretches in one split joined, and cut where it would be if it came whole."""
+    held: list[str] = []
+    split, length, tried_at = "", 0, 0
+    for piece in pieces:
+        if held and piece.split != split:
+            yield Piece(split, "".join(held), ends=False)
+            held, length, tried_at = [], 0, 0
+        held.append(piece.text)
+        split, length = piece.split, length + len(piece.text)
+        if piece.ends:
+            yield Piece(split, "".join(held))
+            held, length, tried_at = [], 0, 0
+        elif length > min(2 * tried_at, MAX_CHARACTERS):  # Doubling keeps text with no place to cut linear in time.
+            *parts, rest = tokenizer.parts("".join(held))
+            yield from (Piece(split, part, ends=False) for part in parts)
+            held, length, tried_at = [rest], len(rest), len(rest)
+            if length > MAX_CHARACTERS:
+                raise too_long(
+                    source,
+                    "a document that data.tokenizer has to encode in one piece",
+                    "set data.text_unit to paragraph or line",
+                )
+    if held:
+        yield Piece(split, "".join(held), ends=False)
+
+
+def bpe_sample(pieces: Iterable[Piece], characters: int, source: str) -> Iterator[str]:
+    """The first `characters` of the text, cut between words."""
+    at_words = Tokenizer(None, BYTE_IDS - 1, BYTE_IDS)
+    for piece in recut(pieces, at_words, source):
+        for part in at_words.parts(piece.text[:characters]):
+            yield from _without_endless_words(part)
+        characters -= len(piece.text)
+        if characters <= 0:
+            return
+
+
+def _without_endless_words(text: str) -> Iterator[str]:
+    start = 0
+    for run in _RUN.finditer(text) if len(text) > LONGEST_WORD else ():
+        if run.end() - run.start() > LONGEST_WORD:
+            for end in range(run.start() + _FRAGMENT, run.end(), _FRAGMENT):
+                yield text[start:end]
+                start = end
+    yield text[start:]
