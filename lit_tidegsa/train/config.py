@@ -19,6 +19,7 @@ PLACEMENT_KEYS = frozenset(
         "mlflow.run_name",
         "model.checkpoint_activations",
         "model.compile",
+        "model.start.source",
         "trainer.accelerator",
         "trainer.default_root_dir",
         "trainer.devices",
@@ -62,6 +63,18 @@ class OptimConfig(Section):
 
 
 @dataclass(frozen=True)
+class StartConfig(Section):
+    """A trained model to start from. Its architecture and tokenizer become the defaults."""
+
+    source: str | None = None
+    """A checkpoint, an MLflow run id, an export, a Hugging Face Llama model, or an FLA GSA2 folder."""
+    fingerprint: str | None = None
+    """Of the source's weights, by which a study knows them. It is filled in, and checked if you give it."""
+    bank_gain: float = bounded(0.0, least=0)
+    """The gain at which added TIDE banks start. At 0 the model begins as the source ended; 1 is a new model's."""
+
+
+@dataclass(frozen=True)
 class ModelConfig(Section):
     """The model and its optimiser."""
 
@@ -75,6 +88,7 @@ class ModelConfig(Section):
     """Sum the gradient energy of each table row over the run, for the gradients probe."""
     arch: ArchConfig = field(default_factory=ArchConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    start: StartConfig = field(default_factory=StartConfig)
 
 
 @dataclass(frozen=True)

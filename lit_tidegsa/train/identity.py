@@ -16,6 +16,7 @@ from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
 
 ARCH = "model.arch."
 _TABLE_ROWS = "model.optim.table_rows"
+_BANK_GAIN = "model.start.bank_gain"
 
 
 def deciding_settings(config: RunConfig) -> dict[str, Any]:
@@ -29,7 +30,8 @@ def unread_keys(keys: Iterable[str], *configs: RunConfig) -> list[str]:
     archs = [config.model.arch for config in configs]
     read = {ARCH + key for arch in archs for key in keys_read(arch)}
     read |= {_TABLE_ROWS for arch in archs if arch.tide.banks and arch.tide.tables == "own"}
-    return [key for key in keys if key.startswith((ARCH, _TABLE_ROWS)) and key not in read]
+    read |= {_BANK_GAIN for config in configs if config.model.arch.tide.banks and config.model.start.fingerprint}
+    return [key for key in keys if key.startswith((ARCH, _TABLE_ROWS, _BANK_GAIN)) and key not in read]
 
 
 def settings_key(config: RunConfig) -> str:

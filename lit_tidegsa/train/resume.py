@@ -11,10 +11,10 @@ from lit_tidegsa.train.identity import ARCH, deciding_settings, unread_keys
 from lit_tidegsa.train.settings import Settings
 
 _OBJECTS = {f"trainer.{key}" for key in OBJECT_KEYS}
-_FIXED_BY_WEIGHTS = (ARCH,)
+_FIXED_BY_WEIGHTS = (ARCH, "model.start.")
 _FIXED_BY_TRAINING = (
     "seed_everything",
-    ARCH,
+    *_FIXED_BY_WEIGHTS,
     "model.optim.",
     "model.probe_gradients",
     "data.",

@@ -1,6 +1,7 @@
 """Reading trained models, whatever form they were stored in. Nothing here unpickles, or runs code from a file."""
 
 import re
+from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
 
@@ -16,10 +17,10 @@ _READERS = {llama.MODEL_TYPE: llama.read, fla.MODEL_TYPE: fla.read, exported.MOD
 _FILE_SUFFIXES = (".ckpt", ".pt", ".bin", ".safetensors", ".json")
 
 
-def open_stored(model: str | PathLike[str], trust_code: bool = False) -> Stored:
+def open_stored(model: str | PathLike[str], trust_code: bool = False, trusted: Collection[str] = ()) -> Stored:
     """A checkpoint, a run id, a folder or a hub name. Its weights fit its settings, and are mapped rather than read."""
     stored = _locate(model)
-    if stored.arch.imported_mixers and not trust_code:
+    if set(stored.arch.imported_mixers) - set(trusted) and not trust_code:
         raise UserError(
             f"{stored.name}: its model would import {', '.join(stored.arch.imported_mixers)}. "
             "If you trust that code, pass --trust-code, or trust_code=True in Python"

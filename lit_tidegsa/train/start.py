@@ -1,0 +1,83 @@
+"""Starting a run from a trained model's weights, with TIDE added or not."""
+
+from collections.abc import Callable
+
+import torch
+
+from lit_tidegsa.console import log
+from lit_tidegsa.data.corpus import Corpus
+from lit_tidegsa.errors import SettingError, UserError
+from lit_tidegsa.nn.decoder import Decoder, keys_read
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.identity import ARCH
+from lit_tidegsa.train.settings import Settings
+from lit_tidegsa.train.stored import Stored, open_stored
+
+SOURCE = "model.start.source"
+_FINGERPRINT = "model.start.fingerprint"
+
+
+def open_source(name: str, mixers: tuple[str, ...]) -> Stored:
+    """A user who names a mixer's import path in their own settings has trusted that code."""
+    try:
+        stored = open_stored(name, trusted=mixers)
+    except UserError as error:
+        problem = str(error).replace("pass --trust-code, or trust_code=True in Python", f"state {ARCH}mixers")
+        raise SettingError(SOURCE, problem) from None
+    if stored.packing:
+        raise SettingError(SOURCE, f"{name} has packed tables, which cannot be trained; export it without --tables")
+    return stored
+
+
+def on_top_of_source(given: Settings, opened: Callable[[str, tuple[str, ...]], Stored] = open_source) -> Settings:
+    """The source's architecture, tokenizer and fingerprint under the settings given, if those name a source."""
+    with given.naming_origins():
+        start = RunConfig.from_dict({k: v for k, v in given.values.items() if k.startswith("model.start.")}).model.start
+        if start.source is None:
+            if start.fingerprint is not None:
+                raise SettingError(_FINGERPRINT, f"stands for the weights in {SOURCE}, which is not set")
+            return given
+        mixers = given.values.get(f"{ARCH}mixers")
+        stored = opened(start.source, tuple(map(str, mixers)) if isinstance(mixers, list | tuple) else ())
+        if start.fingerprint not in (None, stored.fingerprint):
+            raise SettingError(
+                _FINGERPRINT, f"the weights in {start.source} are now {stored.fingerprint}, not {start.fingerprint}"
+            )
+    arch, trained = stored.arch.resolved().flat(), stored.origin().config
+    taken = {ARCH + key: arch[key] for key in keys_read(stored.arch) if key in arch}
+    if tokenizer := stored.tokenizer_source() or (trained and not trained.data.task_name and trained.data.tokenizer):
+        taken["data.tokenizer"] = tokenizer
+    values = taken | given.values | {_FINGERPRINT: stored.fingerprint}
+    return Settings(values, dict.fromkeys(taken, start.source) | given.origins)
+
+
+def checked_source(config: RunConfig, corpus: Corpus | None = None) -> Stored | None:
+    """The source of a resolved config. Other settings or ids would give its weights another meaning."""
+    if config.model.start.source is None:
+        return None
+    stored = open_source(config.model.start.source, config.model.arch.mixers)
+    old, new = stored.arch.resolved().flat(), config.model.arch.flat()
+    for key in sorted(keys_read(stored.arch) - (set() if stored.arch.tide.banks else {"tide.banks"})):
+        if old.get(key) != new.get(key):
+            problem = f"is {old.get(key)!r} in {stored.name}, not {new.get(key)!r}"
+            raise SettingError(ARCH + key, f"{problem}. Leave it out; only TIDE can be added to a trained model")
+    if corpus is None:
+        return stored
+    if (tokenizer := stored.tokenizer()) is None:
+        log.warning(f"{stored.name} has no tokenizer, so nothing checks that these ids mean what its own did")
+    elif tokenizer.fingerprint != corpus.tokenizer_fingerprint:
+        raise SettingError(
+            "data.tokenizer",
+            f"gives other ids than {stored.name} was trained with. Leave it out; and if that model's is a bpe:N, "
+            "start from its `tidegsa export`, which holds the trained tokenizer",
+        )
+    return stored
+
+
+@torch.no_grad()
+def load_source(decoder: Decoder, stored: Stored, bank_gain: float) -> None:
+    """Over the start values, which only an added TIDE keeps."""
+    decoder.load_state_dict(decoder.state_dict() | stored.weights)
+    if decoder.banks is not None and not stored.arch.tide.banks:
+        for gain in decoder.banks.norms.parameters():
+            gain.fill_(bank_gain)
