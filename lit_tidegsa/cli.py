@@ -138,6 +138,10 @@ def _prepare(arguments: list[str], as_json: bool) -> int:
     if request.ckpt_path or request.print_config:
         raise UserError("prepare takes a config, and neither ckpt_path nor print_config")
     settings = request.settings
+    if settings.values.get("model.start.source"):  # Its tokenizer is the default.
+        from lit_tidegsa.train.start import on_top_of_source
+
+        settings = on_top_of_source(settings)
     with settings.naming_origins():
         corpus = prepare(settings.config().data)
     facts = {"documents": corpus.documents, "tokens": sum(corpus.tokens.values()), "fingerprint": corpus.fingerprint}

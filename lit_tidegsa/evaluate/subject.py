@@ -28,6 +28,8 @@ class Subject:
     run_id: str | None = None
     """The MLflow run that trained exactly these weights."""
     step: int = 0
+    row_gradients: dict[str, Tensor] | None = None
+    """What `model.probe_gradients` gathered in training."""
 
     @property
     def tokenizer(self) -> Tokenizer:

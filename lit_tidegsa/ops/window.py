@@ -42,7 +42,7 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
 
 
 def by_position(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, window: int) -> Tensor:
-    """For decoding: the queries belong to the last of the keys, whose `positions` [B or 1, S] are negative for filler."""
+    """The queries belong to the last of the keys, whose `positions`, [B or 1, S], are negative for filler."""
     pieces, earlier = [], k.shape[2] - q.shape[2]
     for start in range(earlier, k.shape[2], _QUERIES):
         stop = start + _QUERIES

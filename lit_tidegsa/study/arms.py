@@ -1,5 +1,6 @@
 """From a study file to each arm's settings, before any matching."""
 
+import functools
 import itertools
 import json
 import math
@@ -10,6 +11,7 @@ from lit_tidegsa.errors import UserError
 from lit_tidegsa.study.spec import ArmSpec, Match, Study
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.settings import Settings
+from lit_tidegsa.train.start import on_top_of_source, open_source
 from lit_tidegsa.yaml_io import read_yaml
 
 MAX_RUNS = 10_000
@@ -45,6 +47,7 @@ def expand(study: Study) -> dict[str, Draft]:
     shared = _layered(shared, study.overrides, f"{path}, size {study.size}")
 
     drafts: dict[str, Draft] = {}
+    opened = functools.cache(open_source)
     for arm_name, arm in arms.items():
         grid = arm.grid or {}
         for values in itertools.product(*grid.values()):
@@ -55,6 +58,7 @@ def expand(study: Study) -> dict[str, Draft]:
             varied = {match.vary: None for match in arm.matches}
             _layered(shared, varied, f"{origin}, match.vary")
             settings = _layered(_layered(shared, arm.set or {}, origin), cell, origin)
+            settings = on_top_of_source(settings, opened)
             own_keys = frozenset(RunConfig.flatten(arm.set or {}) | RunConfig.flatten(cell) | varied)
             drafts[name] = Draft(name, origin, settings, own_keys, arm.matches)
     return drafts

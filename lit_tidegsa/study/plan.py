@@ -16,11 +16,13 @@ from lit_tidegsa.study.spec import Match, Study, usual_direction
 from lit_tidegsa.train import scores
 from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
 from lit_tidegsa.train.identity import ARCH, settings_key, unread_keys
+from lit_tidegsa.train.start import checked_source
 
 Costs = dict[str, int | float]
 
 _METRICS = [f"{split}/{name}" for split in ("val", "test") for name in scores.NAMES]
 _METRICS += [f"train/{name}" for name in ("loss", "lr", "grad_norm", "tokens", "flops", "seconds", "tokens_per_second")]
+_METRICS += ["train/mfu"]
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None]
             with draft.settings.naming_origins():
                 arms[name] = _plan_arm(draft, targets, resolve)
                 _check_against_study(arms[name], draft, study)
+                checked_source(arms[name].config)
         return arms[name]
 
     plan = Plan(study, {name: arm_of(name) for name in drafts}, baseline)

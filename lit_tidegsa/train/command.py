@@ -32,13 +32,18 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     from lit_tidegsa.data.batches import check_supply
     from lit_tidegsa.data.cache import id_count, prepare
     from lit_tidegsa.nn.decoder import costs_of
-    from lit_tidegsa.train import resume
+    from lit_tidegsa.train import resume, start
     from lit_tidegsa.train.checkpoint import read_checkpoint
     from lit_tidegsa.train.identity import settings_key
 
     training = command == "fit"
     saved = read_checkpoint(request.ckpt_path) if request.ckpt_path else None
-    settings = resume.on_top_of(saved, request.settings, training) if saved else request.settings
+    settings = request.settings
+    # A resume does not need the model that its run started from, unless it names another.
+    if not saved or settings.values.get(start.SOURCE) not in (None, saved.config.model.start.source):
+        settings = start.on_top_of_source(settings)
+    if saved:
+        settings = resume.on_top_of(saved, settings, training)
     config = settings.config()
     if request.print_config:
         return _print_config(command, config, request.forwarded)
@@ -46,15 +51,18 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
         config = config.resolved(id_count(config.data))
         if saved:
             resume.check_settings(saved, config, training)
+        else:
+            start.checked_source(config)
         costs = costs_of(config.model.arch, config.data.seq_len, config.tokens)
         corpus = prepare(config.data)
         if saved:
             resume.check_data(saved, config, corpus, training)
+        source = None if saved else start.checked_source(config, corpus)
         if os.environ.get(EXPECTED_VARIABLE) not in (None, f"{settings_key(config)} {corpus.fingerprint}"):
             raise UserError("its data or its mixer's code changed after the sweep began; start the sweep again")
         if training:
             check_supply(corpus, config.data, config.trainer.max_steps)
-        elif not saved:
+        elif not saved and not source:
             log.warning("there is no --ckpt_path, so these are the scores of an untrained model")
     if config.trainer.default_root_dir:
         log.warning(
@@ -64,7 +72,7 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
 
     from lit_tidegsa.train.session import run
 
-    return run(command, config, corpus, saved, request.forwarded, stop)
+    return run(command, config, corpus, saved, source, request.forwarded, stop)
 
 
 def _print_config(command: str, config: RunConfig, flags: list[str]) -> int:

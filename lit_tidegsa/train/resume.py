@@ -11,6 +11,7 @@ from lit_tidegsa.train.identity import ARCH, deciding_settings, unread_keys
 from lit_tidegsa.train.settings import Settings
 
 _OBJECTS = {f"trainer.{key}" for key in OBJECT_KEYS}
+_KEPT = {"data.micro_batch_size", "mlflow.experiment", "model.checkpoint_activations", "model.start.source"}
 _FIXED_BY_WEIGHTS = (ARCH, "model.start.")
 _FIXED_BY_TRAINING = (
     "seed_everything",
@@ -31,11 +32,7 @@ def on_top_of(saved: Saved, given: Settings, training: bool) -> Settings:
             f"{saved.path}: its model would import {', '.join(foreign)}. "
             "If you trust that code, state model.arch.mixers in a config or flag"
         )
-    left_out = (PLACEMENT_KEYS | _OBJECTS) - {
-        "data.micro_batch_size",
-        "mlflow.experiment",
-        "model.checkpoint_activations",
-    }
+    left_out = (PLACEMENT_KEYS | _OBJECTS) - _KEPT
     if not training:
         left_out |= {"trainer.limit_val_batches", "trainer.limit_test_batches"}
     kept = {key: value for key, value in saved.config.flat().items() if key not in left_out}

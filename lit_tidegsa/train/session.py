@@ -21,13 +21,21 @@ from lit_tidegsa.train.processes import PARENT_VARIABLE, StopRequest
 from lit_tidegsa.train.provenance import provenance
 from lit_tidegsa.train.record import Record
 from lit_tidegsa.train.speed import number_types
+from lit_tidegsa.train.start import load_source
+from lit_tidegsa.train.stored import Stored
 from lit_tidegsa.train.tracking import Ending, last_checkpoint
 
 _SHOWN = ("loss", "ppl", "bpb", "loss_rare", "loss_common")
 
 
 def run(
-    command: str, config: RunConfig, corpus: Corpus, saved: Saved | None, flags: list[str], stop: StopRequest
+    command: str,
+    config: RunConfig,
+    corpus: Corpus,
+    saved: Saved | None,
+    source: Stored | None,
+    flags: list[str],
+    stop: StopRequest,
 ) -> int:
     """Returns the exit code."""
     cli = Cli(command, config, flags)
@@ -36,6 +44,8 @@ def run(
     decoder = Decoder(config.model.arch, config.model.backend)
     if saved is None:
         initialise(decoder, config.seed_everything)
+        if source:
+            load_source(decoder, source, config.model.start.bank_gain)
     else:
         decoder.to(torch.float64 if config.trainer.precision == "64-true" else None).load_state_dict(saved.weights)
     step = saved.step if saved else 0

@@ -28,6 +28,7 @@ class Origin:
     run_id: str | None = None
     """None once the weights have been rounded or packed."""
     step: int = 0
+    row_gradients: dict[str, Tensor] | None = None
 
 
 @dataclass

@@ -33,7 +33,8 @@ class Checkpoint(Stored):
 
     def origin(self) -> Origin:
         saved = self._saved
-        return Origin(saved.config, saved.token_counts.clone(), saved.data_fingerprint, saved.run_id, saved.step)
+        counts = saved.token_counts.clone()
+        return Origin(saved.config, counts, saved.data_fingerprint, saved.run_id, saved.step, saved.row_gradients)
 
 
 def checkpoint_of(run_id: str) -> Path:
