@@ -1,0 +1,76 @@
+"""Runs Triton kernels on the CPU for the length of a `with` block.
+
+Triton reads TRITON_INTERPRET when it decorates a function, its own included, so with that variable a process can either
+interpret or compile, and its children inherit the choice. Here the functions stay as they are, and their launches are
+handed to the same interpreter.
+"""
+
+import contextlib
+import functools
+import types
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+_cast, _dot = Builder.cast_impl, Builder.create_dot
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Kernels take CPU tensors, and round as a GPU does. `triton.knobs.runtime.interpret` is true meanwhile."""
+    with (
+        mock.patch.dict(vars(triton.knobs.runtime), interpret=True),
+        mock.patch.multiple(JITFunction, run=_launch, __call__=_call),
+        mock.patch.multiple(Builder, cast_impl=_cast_to_nearest, create_dot=_dot_as_tensor_cores),
+    ):
+        yield
+
+
+@functools.cache
+def _twin(function):
+    return interpreter.InterpretedFunction(function)
+
+
+def _launch(kernel, *arguments, **options):
+    # The interpreter replaces the built-ins of the modules that the kernel's file imports. Triton's own functions,
+    # such as tl.sum, reach theirs through tl.core.
+    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"core": tl.core}))
+    try:
+        with np.errstate(all="ignore"):
+            return _twin(kernel.fn).run(*arguments, **options)
+    finally:
+        scope.restore()
+
+
+def _call(function, *arguments, **keywords):
+    return _twin(function.fn).rewrite()(*arguments, **keywords)
+
+
+def _widened(x):
+    return (x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype == tl.bfloat16 else x.data
+
+
+def _cast_to_nearest(builder, x, to):
+    """The interpreter truncates to bf16."""
+    if (x.dtype.scalar, to.scalar) == (tl.float32, tl.bfloat16):
+        return Handle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+    if (x.dtype.scalar, to.scalar) == (tl.bfloat16, tl.float32):
+        return Handle(_widened(x), tl.float32)
+    return _cast(builder, x, to)
+
+
+def _dot_as_tensor_cores(builder, left, right, total, precision, *rest):
+    """The interpreter multiplies the bit patterns of bf16 as integers, and takes tf32 for fp32."""
+
+    def operand(x):
+        if x.dtype == tl.float32 and precision.name == "TF32":
+            return Handle((x.data.view(np.uint32) & 0xFFFFE000).view(np.float32), tl.float32)
+        return Handle(_widened(x).astype(np.float32), tl.float32)
+
+    return _dot(builder, operand(left), operand(right), total, precision, *rest)
