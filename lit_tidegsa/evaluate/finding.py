@@ -26,6 +26,8 @@ class Finding:
     """How it was measured, and any limit of that."""
     inputs: str = ""
     """A digest of any input that `key` does not pin down, such as a file's text. Other inputs get another name."""
+    attached: dict[str, bytes] = field(default_factory=dict)
+    """Further files, by the ending that follows `key` in their names."""
 
 
 def varied(key: str, **settings: object) -> str:

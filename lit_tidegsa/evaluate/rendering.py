@@ -39,8 +39,8 @@ def show(console: Console, finding: Finding) -> None:
 
 
 def files_of(finding: Finding) -> dict[str, bytes]:
-    """The table and the figure, by extension."""
-    files = {}
+    """The table, the figure and what is attached, by extension."""
+    files = dict(finding.attached)
     if rows := finding.rows or [{"metric": name, "value": value} for name, value in finding.metrics.items()]:
         columns, text = _columns(rows), io.StringIO()
         csv.writer(text).writerows(

@@ -1,0 +1,58 @@
+"""RULER's items from lm-eval's generators, one length at a time and sized by the model's own tokenizer."""
+
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.evaluate.harness.selection import Choice
+from lit_tidegsa.evaluate.harness.tasks import config_of, on_rows
+
+
+class _DoesNotFit(Exception):
+    pass
+
+
+def load(choice: Choice, tokenizer: Tokenizer, length: int) -> dict[str, Any]:
+    """The task at one length, with the one metric `score`. lm-eval's has one for each length, and −1 in most."""
+    config = config_of(choice)
+    graded = config["process_results"]
+    try:
+        rows = _generated(config["custom_dataset"], tokenizer, length, choice.name)
+    except _DoesNotFit:
+        raise UserError(
+            f"{choice.name}: its items do not fit in {length:,} tokens of this tokenizer. A byte tokenizer or a small "
+            "vocabulary needs many tokens for RULER's English; the offline recall tasks do not"
+        ) from None
+    config["process_results"] = lambda row, results: {"score": graded(row, results)[str(length)]}
+    config["metric_list"] = [{"metric": "score", "aggregation": "mean", "higher_is_better": True}]
+    return {"tasks": {choice.name: on_rows(config, rows)}}
+
+
+def _generated(generator: Any, tokenizer: Tokenizer, length: int, name: str) -> list[dict[str, Any]]:
+    module, starved = generator.__globals__, []
+    changes: dict[str, Any] = {
+        "get_tokenizer": lambda *_: lambda text: SimpleNamespace(input_ids=tokenizer.encode([text])[0])
+    }
+    if name == "ruler_vt":
+        # With no room for filler text, its loop retries for ever and swallows every error, Ctrl-C too.
+        draw = module["generate_input_output"]
+
+        def draw_or_give_up(fillers: int, *arguments: Any, **more: Any) -> Any:
+            if fillers > 0:
+                return draw(fillers, *arguments, **more)
+            starved.append(fillers)
+            return "", []
+
+        changes["generate_input_output"] = draw_or_give_up
+    if "RNG" in module:  # Its own generator, which would carry over from one length to the next.
+        module["RNG"].seed(42)
+    try:
+        with mock.patch.dict(module, changes):
+            rows = generator(max_seq_lengths=[length])["test"].to_list()
+    except ValueError as error:
+        raise _DoesNotFit if starved or "Could not generate" in str(error) else error from None
+    if starved or not all(row["outputs"] for row in rows):
+        raise _DoesNotFit
+    return rows

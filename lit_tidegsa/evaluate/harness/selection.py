@@ -1,0 +1,74 @@
+"""What the words after `--tasks` stand for. All are checked before a model is loaded."""
+
+import importlib.util
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from lit_tidegsa.errors import UserError, nearest
+from lit_tidegsa.evaluate.harness.suites import SUITES
+
+INSTALL = "pip install 'lit_tidegsa[eval]'"
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    definition: Path | None = None
+    """The user's own task file."""
+    rows: Path | None = None
+    """A file that takes the place of the task's data set."""
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.definition or self.rows)
+
+    @property
+    def is_ruler(self) -> bool:
+        return self.name in SUITES["ruler"].tasks and not self.is_local
+
+
+def select(words: list[str], also_known: Collection[str] = ()) -> tuple[list[Choice], list[str]]:
+    """The tasks, each once, and the suites among the words. A local copy takes its task's place in a suite."""
+    choices: dict[str, Choice] = {}
+    suites = [word for word in dict.fromkeys(words) if word in SUITES]
+    for word in words:
+        if importlib.util.find_spec("lm_eval") is None:
+            raise UserError(
+                f"--tasks: {word} needs lm-eval, which is not installed: {INSTALL}. "
+                f"These work without it: {', '.join(also_known)}"
+            )
+        if word not in SUITES:
+            choice = _choice(word, also_known)
+            if choices.setdefault(choice.name, choice) != choice:
+                raise UserError(f"--tasks: {choice.name} is given in two forms; measure each in a command of its own")
+    members = {name: Choice(name) for suite in suites for name in SUITES[suite].tasks}
+    return list((members | choices).values()), suites
+
+
+def _choice(word: str, also_known: Collection[str]) -> Choice:
+    from lit_tidegsa.evaluate.harness import catalogue
+
+    task, given, file = (word, "", "") if _is_yaml(word) and Path(word).is_file() else word.partition("=")
+    rows = _existing(file) if given else None
+    if _is_yaml(task):
+        definition = _existing(task)
+        return Choice(catalogue.name_in(definition), definition, rows)
+    if task in SUITES:
+        raise UserError(f"--tasks: {task} is a suite; give each of its tasks its own file, as in TASK=FILE")
+    if task not in catalogue.names():
+        hint = nearest(task, [*also_known, *SUITES, *catalogue.names()])
+        if not hint.startswith("Did"):
+            hint = f"Choose from {', '.join([*also_known, *SUITES])}, lm-eval's tasks, or a task's YAML file."
+        raise UserError(f"--tasks: there is no task {task!r}. {hint}")
+    return Choice(task, rows=rows)
+
+
+def _is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def _existing(name: str) -> Path:
+    if not (path := Path(name).expanduser()).is_file():
+        raise UserError(f"--tasks: there is no file {path.absolute()}")
+    return path

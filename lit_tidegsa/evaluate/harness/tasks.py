@@ -1,0 +1,118 @@
+"""Building lm-eval's task objects, and keeping lm-eval from disturbing the rest of the process."""
+
+import contextlib
+import functools
+import io
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import datasets
+import numpy as np
+import tqdm
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks.manager import TaskManager, load_yaml
+
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.evaluate.harness import catalogue
+from lit_tidegsa.evaluate.harness.rows import read_rows
+from lit_tidegsa.evaluate.harness.selection import INSTALL, Choice
+
+_FEWSHOT_SEED = 1234
+"""lm-eval's own default, so that the same examples are drawn."""
+
+
+@contextlib.contextmanager
+def contained(choice: Choice) -> Iterator[None]:
+    """Tasks print, and draw from the global generators. Here these are seeded as lm-eval does, and put back after."""
+    states, logger = (random.getstate(), np.random.get_state()), logging.getLogger("lm_eval")
+    bars = functools.partialmethod(tqdm.tqdm.__init__, disable=None, leave=False)  # On a terminal only.
+    level = logger.level
+    random.seed(0)
+    np.random.seed(1234)
+    logger.setLevel(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(tqdm.tqdm, "__init__", bars):
+            yield
+    except (UserError, RuntimeError, MemoryError):
+        raise
+    except Exception as error:  # A task is its author's code and templates, so it may raise anything.
+        raise UserError(
+            f"{choice.name}: {type(error).__name__}: {str(error)[:500]}. {_remedy(choice, error)}"
+        ) from None
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        logger.setLevel(level)
+
+
+def load(choice: Choice, shots: int | None = None) -> dict[str, Any]:
+    """What `lm_eval.evaluate` takes: the `tasks` and `groups` by name."""
+    if choice.rows:
+        loaded = {"tasks": {choice.name: on_rows(config_of(choice), read_rows(choice.rows, choice.name))}}
+    elif choice.definition:
+        is_group = "group" in load_yaml(choice.definition, resolve_func=False)
+        folders = [*catalogue.folders([choice.definition]), choice.definition.parent] if is_group else []
+        loaded = TaskManager(include_path=folders, include_defaults=False).load(str(choice.definition.absolute()))
+    else:
+        folders = catalogue.folders(catalogue.names()[choice.name])
+        loaded = TaskManager(include_path=folders, include_defaults=False).load(choice.name)
+    for name, task in loaded["tasks"].items():
+        if getattr(task, "UNSAFE_CODE", False):
+            raise UserError(f"{name}: runs code that the model writes, which this command never does")
+        apart = task.has_training_docs() or task.fewshot_cfg.split or task.fewshot_cfg.samples
+        wanted = (task.config.num_fewshot or 0) if shots is None else shots
+        if (wanted and choice.rows) or (shots and not apart):
+            raise UserError(f"{name}: has no examples apart from the rows that are scored; use --shots 0")
+        task.set_config("num_fewshot", wanted)
+        task.set_fewshot_seed(_FEWSHOT_SEED)
+    return loaded
+
+
+def config_of(choice: Choice) -> dict[str, Any]:
+    for path in [choice.definition] if choice.definition else sorted(catalogue.names()[choice.name]):
+        if path.suffix in (".yaml", ".yml") and load_yaml(path, resolve_func=False).get("task") == choice.name:
+            return {key: value for key, value in load_yaml(path).items() if key != "tag"}
+    raise UserError(f"{choice.name}: is a group of tasks; give each of them its own file, as in TASK=FILE")
+
+
+def on_rows(config: dict[str, Any], rows: list[dict[str, Any]]) -> Any:
+    """The task, with these rows as whichever split it scores."""
+    dataset = datasets.Dataset.from_list(rows)
+
+    def download(self: Any, *_: Any, **__: Any) -> None:
+        self.dataset = defaultdict(lambda: dataset)
+
+    cls = config.get("class", ConfigurableTask)
+    if cls is ConfigurableTask and not (config.get("test_split") or config.get("validation_split")):
+        config = config | {"test_split": "test"}
+    task = type(cls.__name__, (cls,), {"download": download})(config=config)
+    task.config.task = config["task"]
+    return task
+
+
+def chance(name: str, task: Any, limit: int | None) -> float | None:
+    """The accuracy of guessing, if it is multiple choice. lm-eval would count a row with a bad label as a miss."""
+    if task.OUTPUT_TYPE != "multiple_choice":
+        return None
+    shares = []
+    for index, row in task.doc_iterator(limit=limit):
+        gold = task.doc_to_text(row) if task.multiple_input else task.doc_to_target(row)
+        choices, golds = task.doc_to_choice(row), gold if isinstance(gold, list) else [gold]
+        if not all(one in (choices if isinstance(one, str) else range(len(choices))) for one in golds):
+            raise UserError(f"{name}, row {index + 1}: its answer {gold!r:.40} is none of its {len(choices)} choices")
+        shares.append(len(golds) / len(choices))
+    return float(np.mean(shares))
+
+
+def _remedy(choice: Choice, error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return f"The suites' packages come with {INSTALL}"
+    if choice.rows:
+        return f"Check that {choice.rows} has the columns that the task reads"
+    if choice.definition:
+        return f"Check {choice.definition} and the data that it names"
+    return f"If its data cannot be fetched, name a local copy: --tasks {choice.name}=FILE"

@@ -1,0 +1,181 @@
+"""Loss, perplexity and bits per byte on text, scored as `fit` scores its test split.
+
+Each document is followed by an end-of-text token, the documents are joined, and the tokens are cut into windows that
+do not overlap. So every token is scored exactly once.
+"""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from lit_tidegsa.canvas import COLOURS, GREY, key, legend, panels
+from lit_tidegsa.console import log
+from lit_tidegsa.data.cache import prepare
+from lit_tidegsa.data.config import DataConfig
+from lit_tidegsa.data.documents import Document, stretches
+from lit_tidegsa.data.parts import recut
+from lit_tidegsa.data.readers import Tally, stream_documents
+from lit_tidegsa.data.sources import find_source
+from lit_tidegsa.data.splits import Piece
+from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.errors import SettingError, UserError
+from lit_tidegsa.evaluate.finding import Finding, varied
+from lit_tidegsa.evaluate.scoring import BATCH_TOKENS, Window, opening_of, scored_windows
+from lit_tidegsa.evaluate.subject import Subject
+
+_PARTS_AT_ONCE = 256
+_ROUND_TRIP_CHARACTERS = 50_000
+
+
+@dataclass(frozen=True)
+class Text:
+    key: str
+    name: str
+    ids: np.ndarray
+    """The first is only read."""
+    size: int
+    """In bytes of UTF-8."""
+    fingerprint: str
+    opening: tuple[int, ...] = ()
+    """Ids that stand before each document, and are only read too."""
+
+
+def read_text(
+    subject: Subject,
+    source: str,
+    name: str,
+    column: str | None = None,
+    unit: Any = None,
+    max_bytes: int | None = None,
+) -> Text:
+    """All the text of a file, folder or glob; or the test split of an `hf:` data set. `name` goes into its key."""
+    tally, hashed, size, sample, ids = Tally(), hashlib.sha256(), 0, "", []
+    tokenizer, starts = subject.tokenizer, True
+    opening = tuple(one for one in opening_of(subject) if one != tokenizer.end_of_text)
+    try:
+        config = DataConfig(source, text_column=column or "text", text_unit=unit or "file")
+        parts = _parts(_pieces(_documents(config, tally), max_bytes), tokenizer, source)
+        while batch := list(itertools.islice(parts, _PARTS_AT_ONCE)):
+            pieces: list[Any] = []
+            for (text, ends), encoded in zip(batch, tokenizer.encode([text for text, _ in batch]), strict=True):
+                pieces += [opening * starts, encoded, [tokenizer.end_of_text] * ends]
+                starts = ends
+                size += len(raw := text.encode())
+                hashed.update(raw + b"\xff" * ends)
+                sample += text[: _ROUND_TRIP_CHARACTERS - len(sample)]
+            ids.append(np.concatenate([np.asarray(piece, np.int32) for piece in pieces]))
+    except UserError as error:
+        problem = f"--text: {error.problem}" if isinstance(error, SettingError) else str(error)
+        raise UserError(problem.replace("data.text_", "--text-")) from None
+    if skipped := tally.skipped.total():
+        log.warning(f"{source}: skipped {skipped:,} {'rows' if skipped > 1 else 'row'} without text")
+    for doubt in tally.doubts.values():
+        log.warning(doubt)
+    if not size:
+        raise UserError(f"{source}: holds no text to score")
+    if tokenizer.loses(sample):
+        log.warning(f"{source}: the tokens do not spell the text exactly, so its bpb is lower than it should be")
+    varied_key = varied(f"eval/text/{name}", column=column, unit=unit, bytes=max_bytes)
+    whole = np.concatenate([np.array([] if opening else [tokenizer.end_of_text], np.int32), *ids])
+    return Text(varied_key, source, whole, size, hashed.hexdigest(), opening)
+
+
+def own_test_split(subject: Subject) -> Text:
+    """The tokens that `fit` scored at its end."""
+    if subject.config is None or subject.config.data.task_name:
+        raise UserError(f"{subject.name}: has no test text of its own; say what to measure with --text or --tasks")
+    source = subject.config.data.source
+    corpus = prepare(subject.config.data)
+    if corpus.fingerprint != subject.data_fingerprint:
+        raise UserError(f"{source} has changed since {subject.name} was trained on it; name some text with --text")
+    ids = np.append(np.int32(corpus.end_of_text), corpus.ids("test"))
+    return Text("eval/test", source, ids, corpus.text_bytes["test"], corpus.fingerprint)
+
+
+def measure(subject: Subject, text: Text, context: int | None = None, batch_tokens: int = BATCH_TOKENS) -> Finding:
+    """`loss` in nats a token, `ppl`, `bpb` and `tokens`; with the loss by position in the window as the table."""
+    length = min(context or subject.context, len(text.ids) - 1)
+    pieces = (text.ids[start : start + length + 1] for start in range(0, len(text.ids) - 1, length))
+    windows = [Window(ids, len(ids) - 1) for ids in pieces]
+    sums, counts = np.zeros(length), np.zeros(length, np.int64)
+    for index, nats, _ in scored_windows(subject, windows, batch_tokens, text.name):
+        kept = ~np.isin(windows[index].ids[1:], text.opening)
+        sums[: len(nats)] += nats * kept
+        counts[: len(nats)] += kept
+    count = int(counts.sum())
+    loss = float(sums.sum()) / count
+    metrics = {
+        "loss": loss,
+        "ppl": math.inf if loss > 700 else math.exp(loss),
+        "bpb": loss * count / math.log(2) / text.size,
+        "tokens": count,
+    }
+    edges = [0, *(2**power for power in range((length - 1).bit_length())), length]
+    rows: list[dict[str, Any]] = [
+        {"from position": start + 1, "to": stop, "targets": targets, "loss": float(sums[start:stop].sum()) / targets}
+        for start, stop in itertools.pairwise(edges)
+        if (targets := int(counts[start:stop].sum()))
+    ]
+    caption = (
+        f"{text.name}: {text.size:,} bytes in {count:,} tokens, with one end-of-text token a document. Each is scored "
+        f"once, in windows of {length:,} tokens that do not overlap. Loss is in nats a token."
+    )
+    return Finding(
+        varied(text.key, context=context),
+        metrics,
+        rows,
+        lambda: _draw(text.name, rows, loss),
+        caption,
+        text.fingerprint,
+    )
+
+
+def _documents(config: DataConfig, tally: Tally) -> Iterator[Document]:
+    if config.task_name:
+        raise UserError(f"{config.source} is not text; use --tasks {config.task_name}")
+    source = find_source(config)
+    if config.source.startswith(("hf:", "builtin:")):
+        splits = source.open()
+        split = next(split for split in ("test", "val", "train") if split in splits)
+        log.info(f"Reading the {split} split of {config.source}")
+        yield from splits[split](tally)
+    else:
+        for path in source.files:
+            yield from stream_documents(path, config, tally)
+
+
+def _pieces(documents: Iterable[Document], room: int | None) -> Iterator[Piece]:
+    """The text, or its first `room` bytes. A document that is cut short does not end."""
+    for text, ends in itertools.chain.from_iterable(map(stretches, documents)):
+        if room is not None:
+            raw = text.encode()
+            text, ends, room = raw[:room].decode(errors="ignore"), ends and len(raw) <= room, room - len(raw)
+        yield Piece("test", text, ends)
+        if room is not None and room <= 0:
+            return
+
+
+def _parts(pieces: Iterable[Piece], tokenizer: Tokenizer, source: str) -> Iterator[tuple[str, bool]]:
+    """Text that can be encoded by itself, and whether a document ends with it."""
+    for piece in recut(pieces, tokenizer, source):
+        *first, last = tokenizer.parts(piece.text)
+        yield from ((part, False) for part in first)
+        yield last, piece.ends
+
+
+def _draw(name: str, rows: list[dict[str, Any]], loss: float) -> Figure:
+    figure, (axes,) = panels([[name]], "position in the window", "loss (nats a token)")
+    axes.stairs([row["loss"] for row in rows], [0.5, *(row["to"] for row in rows)], baseline=None, color=COLOURS[0])
+    axes.axhline(loss, color=GREY, linestyle="--", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.set_xticks([row["to"] for row in rows[:: 1 + len(rows) // 9]])
+    by_position, overall = key(linestyle="-", color=COLOURS[0]), key(linestyle="--", color=GREY)
+    legend(figure, [(by_position, "by position"), (overall, f"all tokens: {loss:.4f}")])
+    return figure

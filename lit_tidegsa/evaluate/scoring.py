@@ -1,0 +1,64 @@
+"""The loss of given tokens, in windows that fit a model's context and batches that fit in memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from lit_tidegsa.console import printable, stderr
+from lit_tidegsa.data.batches import IGNORE, stacked
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.evaluate.subject import Subject
+from lit_tidegsa.nn.loss import score
+
+BATCH_TOKENS = 4096
+T = TypeVar("T")
+
+
+class Window(NamedTuple):
+    ids: np.ndarray
+    scored: int
+    """How many of the ids, at their end, are scored. The others are only read."""
+
+
+def opening_of(subject: Subject) -> list[int]:
+    """The BOS that a model from elsewhere expects before a text, if its tokenizer adds one. `fit` never does."""
+    return subject.tokenizer.opening if subject.config is None else []
+
+
+def scored_windows(
+    subject: Subject, windows: Sequence[Window], batch_tokens: int, label: str
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each window's index, with the nats of its scored ids and whether greedy decoding gives each. Longest first."""
+    for indices in tracked(by_length([len(window.ids) - 1 for window in windows], batch_tokens), label):
+        rows = []
+        for ids, scored in (windows[index] for index in indices):
+            targets = ids[1:].astype(np.int64)
+            targets[:-scored] = IGNORE
+            rows.append((ids[:-1], targets))
+        batch = stacked(rows, len(rows[0][0]))
+        nats, hits = (part.cpu() for part in score(subject.model, *(part.to(subject.device) for part in batch)))
+        if not nats.isfinite().all():  # An accuracy from these would look like any other.
+            raise UserError(
+                f"{label}: the model's loss is not finite. Its training diverged, or it needs a wider --dtype"
+            )
+        for row, (index, kept) in enumerate(zip(indices, batch.targets != IGNORE, strict=True)):
+            yield index, nats[row, kept].double().numpy(), hits[row, kept].numpy()
+
+
+def by_length(lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:
+    """Indices in batches of like length. The longest come first, so that memory runs out at once if at all."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > batch_tokens:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def tracked(batches: Sequence[T], label: str) -> Iterable[T]:
+    """With a progress bar, on a terminal."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
+        yield from progress.track(batches, description=printable(label))
