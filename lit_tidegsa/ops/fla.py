@@ -6,7 +6,7 @@ import os
 import torch
 from torch import Tensor
 
-from lit_tidegsa.ops.chunkwise import LOG_DECAY_FLOOR
+from lit_tidegsa.ops.segment import LOG_DECAY_FLOOR
 from lit_tidegsa.ops.writes import Writes
 
 ADDRESS_SIZES = (64, 128, 256)

@@ -1,6 +1,5 @@
 """The recurrence on a back end that has been chosen, and the trial by which it is chosen."""
 
-import contextlib
 import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,12 +11,8 @@ from torch import Tensor
 
 from lit_tidegsa.ops import chunkwise, fla, reference
 from lit_tidegsa.ops.choice import Job, Normal
+from lit_tidegsa.ops.precision import autocast_off
 from lit_tidegsa.ops.writes import Writes
-
-
-def autocast_off(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Recurrences choose their own precision. The meta device, on which memory is estimated, has no autocast."""
-    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def scan(query: Tensor, writes: Writes, backend: str) -> tuple[Tensor, Tensor]:

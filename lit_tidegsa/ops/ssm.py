@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_tidegsa.ops.choice import Job, choose_backend
-from lit_tidegsa.ops.recurrence import autocast_off
+from lit_tidegsa.ops.precision import autocast_off
 from lit_tidegsa.ops.rules import check_shapes
 
 CHUNK = 16

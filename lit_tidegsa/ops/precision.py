@@ -1,0 +1,14 @@
+"""Recurrences choose their own precision."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def autocast_off(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """The meta device, on which memory is estimated, has no autocast."""
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, enabled=False)
