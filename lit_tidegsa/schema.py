@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -9,7 +10,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from lit_tidegsa.errors import SettingError, nearest
 
+MAX_WHOLE_NUMBER = 2**63 - 1
+"""What PyTorch and the stores can hold."""
+
 _HINTS: dict[type, dict[str, Any]] = {}
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 _BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
@@ -92,8 +97,10 @@ class Section:
 
     @classmethod
     def _suggest(cls, name: str, prefix: str) -> str:
-        deeper = [prefix + key for key in cls.types() if key.endswith(f".{name}")]
-        return f"Did you mean {' or '.join(deeper)}?" if deeper else nearest(name, _hints(cls))
+        if name.strip().lower() in _hints(cls):
+            return f"Did you mean {name.strip().lower()}?"
+        deeper = [prefix + key for key in cls.types() if key.endswith(f".{name.lower()}")]
+        return f"Did you mean {' or '.join(deeper)}?" if deeper else nearest(name.lower(), _hints(cls))
 
     def to_dict(self) -> dict[str, Any]:
         """Nested plain data: what YAML, JSON and checkpoints hold."""
@@ -134,6 +141,9 @@ def _plain(value: Any) -> Any:
 
 def _convert(value: Any, hint: Any, key: str) -> Any:
     options = alternatives(hint)
+    whole = type(value) is int or (type(value) is float and math.isfinite(value) and float not in options)
+    if whole and hint is not Any and abs(value) > MAX_WHOLE_NUMBER:
+        raise SettingError(key, f"{_show(value)} is too large; no whole number may exceed {MAX_WHOLE_NUMBER:,}")
     if type(value) in options and (type(value) is not float or math.isfinite(value)):
         return value
     for option in options:
@@ -141,13 +151,15 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
             return _convert_to(value, option, key)
         except TypeError:
             continue
-    raise SettingError(key, f"expected {' or '.join(map(_describe, options))}, got {_show(value)}")
+    quoted = isinstance(value, str) and {int, float} & set(options) and _NUMBER.fullmatch(value)
+    remedy = "; write it without quotes" if quoted else ""
+    raise SettingError(key, f"expected {' or '.join(map(_describe, options))}, got {_show(value)}{remedy}")
 
 
 def _convert_to(value: Any, hint: Any, key: str) -> Any:
     """`value` as one member of a union. Raises TypeError if it is of another kind."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
-    is_number = type(value) in (int, float) and math.isfinite(value)
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
     if hint is Any or (origin is Literal and value in args):
         return value
     if hint is float and is_number:

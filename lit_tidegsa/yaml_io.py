@@ -13,11 +13,15 @@ import yaml
 from lit_tidegsa.errors import UserError
 
 MAX_BYTES = 1_000_000
+MAX_WRITTEN_NODES = 100_000
+"""PyYAML takes a few seconds for so many, and a file of MAX_BYTES can hold five times as many."""
 MAX_NODES = 200_000
+MAX_DEPTH = 64
 MAX_EXPANDED_CHARACTERS = 10_000_000
 
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {_CORE + name for name in ("null", "bool", "int", "float", "str", "seq", "map")}
+_TOO_DEEP = f"is nested too deeply; the limit is {MAX_DEPTH} levels"
 _LOOKALIKES = {
     "\t": "a tab: indent with spaces",
     "\xa0": "a no-break space: type an ordinary one",
@@ -26,7 +30,22 @@ _LOOKALIKES = {
 
 
 class _Loader(yaml.SafeLoader):
-    """Knows the scalars below, and none of YAML 1.1's."""
+    """Knows the scalars below, and none of YAML 1.1's. It stops at a limit, without reading on."""
+
+    def __init__(self, text: str, origin: str) -> None:
+        super().__init__(text)
+        self.origin, self.depth, self.written = origin, 0, 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        self.written += 1
+        if self.written > MAX_WRITTEN_NODES or self.depth == MAX_DEPTH:
+            many = f"has more than {MAX_WRITTEN_NODES:,} keys and values; keep data out of a config or study"
+            problem = _TOO_DEEP if self.depth == MAX_DEPTH else many
+            raise UserError(f"{self.origin}, line {self.peek_event().start_mark.line + 1}: {problem}")
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
 
 _Loader.yaml_implicit_resolvers = {}
@@ -53,7 +72,7 @@ def read_yaml(path: Path) -> Any:
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}") from None
     if len(content) > MAX_BYTES:
-        raise UserError(f"{path}: a config or study file may hold at most {MAX_BYTES:,} bytes")
+        raise UserError(f"{path}: a config or study file may hold at most {MAX_BYTES:,} bytes; is this the right file?")
     data = parse_yaml(content, str(path))
     return {} if data is None else data
 
@@ -62,7 +81,7 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
     """The data in `content`. Errors start with `origin`."""
     text = content if isinstance(content, str) else _decode(content, origin)
     try:
-        loader = _Loader(text)
+        loader = _Loader(text, origin)
         root = loader.get_single_node()
         if root is None:
             return None
@@ -76,8 +95,6 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         ) from None
     except yaml.MarkedYAMLError as error:
         raise UserError(origin + _explain(error, text)) from None
-    except RecursionError:
-        raise UserError(f"{origin}: is nested too deeply") from None
     except UserError:
         raise
     except (ValueError, OverflowError):
@@ -133,19 +150,21 @@ class _Dumper(yaml.SafeDumper):
 
 def _check_nodes(root: yaml.Node, origin: str) -> None:
     """Walk the document as its aliases expand it."""
-    pending = [root]
+    pending = [(root, 1)]
     visited = characters = 0
     while pending:
-        node = pending.pop()
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise UserError(f"{origin}, line {node.start_mark.line + 1}: with its aliases expanded it {_TOO_DEEP}")
         pattern = _SCALARS.get(node.tag)
         if node.tag not in _TAGS or (pattern and not (isinstance(node.value, str) and pattern.match(node.value))):
             tag = node.tag.replace(_CORE, "!!")
             raise UserError(f"{origin}, line {node.start_mark.line + 1}: cannot take this value as {tag}; drop the tag")
         if isinstance(node, yaml.SequenceNode):
-            pending += node.value
+            pending += ((item, depth + 1) for item in node.value)
         elif isinstance(node, yaml.MappingNode):
             _check_keys(node, origin)
-            pending += (value for _, value in node.value)
+            pending += ((value, depth + 1) for _, value in node.value)
             characters += sum(len(key.value) for key, _ in node.value)
         else:
             characters += len(node.value)
@@ -153,7 +172,7 @@ def _check_nodes(root: yaml.Node, origin: str) -> None:
         if visited + len(pending) > MAX_NODES or characters > MAX_EXPANDED_CHARACTERS:
             raise UserError(
                 f"{origin}: with its aliases expanded it has more than {MAX_NODES:,} values "
-                f"or {MAX_EXPANDED_CHARACTERS:,} characters"
+                f"or {MAX_EXPANDED_CHARACTERS:,} characters; use fewer aliases within aliases"
             )
 
 

@@ -9,6 +9,8 @@ from lit_tidegsa.schema import Section, bounded
 
 HF_TOKEN_BUDGET = 100_000_000
 BYTE_IDS = 257
+MAX_STEP_TOKENS = 2**28
+MAX_TASK_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,9 @@ class DataConfig(Section):
     """A file, folder or glob; hf:NAME[:CONFIG]; builtin:python, the running Python's library; or task:NAME."""
     tokenizer: str = "bpe:4096"
     """bpe:N, trained on the training split; bytes; a tokenizer.json; or a Hugging Face model name."""
-    seq_len: int = bounded(256, least=1)
+    seq_len: int = bounded(256, least=1, most=2**24)
     """Tokens a sequence."""
-    batch_size: int = bounded(16, least=1)
+    batch_size: int = bounded(16, least=1, most=2**20)
     """Sequences an optimiser step, over all ranks."""
     micro_batch_size: int | None = bounded(None, least=1)
     """The most sequences in one forward pass; by default a rank's whole share of the batch."""
@@ -39,6 +41,10 @@ class DataConfig(Section):
         for key in ("source", "tokenizer", "text_column"):
             if not getattr(self, key).strip():
                 raise SettingError(key, "is empty")
+        if self.batch_size * self.seq_len > MAX_STEP_TOKENS:
+            raise SettingError(
+                "batch_size", f"with seq_len it gives a step more than {MAX_STEP_TOKENS:,} tokens; lower one of them"
+            )
         if self.source.startswith("builtin:") and self.source != "builtin:python":
             raise SettingError("source", f"there is no {self.source}; the one built-in source is builtin:python")
         if self.task_name is not None:
@@ -46,12 +52,16 @@ class DataConfig(Section):
                 raise SettingError(
                     "source", f"there is no {self.source}. {nearest(self.source, (f'task:{name}' for name in READS))}"
                 )
+            if self.task.examples * self.seq_len > MAX_TASK_TOKENS:
+                raise SettingError(
+                    "task.examples", f"with seq_len it gives a split more than {MAX_TASK_TOKENS:,} tokens; lower it"
+                )
             if self.task.examples < len(self.shapes):
                 raise SettingError("task.examples", "is too few to hold each entry of pairs; raise it")
         if self.source.startswith("hf:") and not self.source.split(":")[1].strip():
             raise SettingError("source", "hf: needs the name of a data set, as in hf:NAME or hf:NAME:CONFIG")
         size = self.tokenizer.removeprefix("bpe:")
-        if self.tokenizer.startswith("bpe:") and not (size.isdecimal() and BYTE_IDS <= int(size) <= 2**24):
+        if self.tokenizer.startswith("bpe:") and not (size.isdecimal() and BYTE_IDS <= float(size) <= 2**24):
             raise SettingError("tokenizer", f"bpe:N needs a whole number from {BYTE_IDS} to {2**24}, got {size!r}")
 
     @property

@@ -56,7 +56,7 @@ class Shape:
                 f"and its queries {self.queries}; raise it, or lower data.task.pairs",
             )
         # A lower bound. Without it, a split might have no example at all.
-        distinct = math.perm(self.keys, self.pairs) * math.perm(self.values, self.shown)
+        distinct = math.perm(self.keys, min(self.pairs, 10)) * math.perm(self.values, min(self.shown, 10))
         if distinct * (1 + self.filler) * max(1, self.noise) ** min(self.filler, 10) < _FEWEST_DISTINCT:
             raise SettingError("task.values", "leaves too few different examples to hold any out; raise it, or keys")
 

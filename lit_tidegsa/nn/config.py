@@ -9,6 +9,9 @@ from lit_tidegsa.schema import Section, bounded
 Rule = Literal["delta2", "oja2"]
 Gates = Literal["decoupled", "coupled"]
 
+# Far above any real model, and low enough that PyTorch can count the bytes of every parameter.
+_WIDEST, _MOST_ROWS, _MOST_HEADS = 2**20, 2**24, 2**14
+
 MIXERS = {
     "attention": "lit_tidegsa.nn.mixers.attention.Attention",
     "swa": "lit_tidegsa.nn.mixers.attention.SlidingWindowAttention",
@@ -37,7 +40,7 @@ class TideConfig(Section):
 
     banks: int = bounded(0, least=0, most=1024)
     """K, the number of banks. 0 turns TIDE off."""
-    bank_dim: int | None = bounded(None, least=1)
+    bank_dim: int | None = bounded(None, least=1, most=_MOST_ROWS)
     """Width of a bank; d_model by default. Any other width gives each injecting layer a linear map to d_model."""
     null_bank: bool = True
     """Let the router choose a bank of zeros."""
@@ -55,13 +58,13 @@ class TideConfig(Section):
 class Gsa2Config(Section):
     """GSA2, and the gsa, gdn2 and oja2 mixers where a key applies."""
 
-    slots: int = bounded(128, least=1)
+    slots: int = bounded(128, least=1, most=_WIDEST)
     """M, the number of slots a head."""
-    key_dim: int | None = bounded(None, least=1)
+    key_dim: int | None = bounded(None, least=1, most=_WIDEST)
     """Size of a query and a key; head_dim by default."""
-    value_dim: int | None = bounded(None, least=1)
+    value_dim: int | None = bounded(None, least=1, most=_WIDEST)
     """Size of a value; head_dim by default."""
-    code_rank: int | None = bounded(None, least=1)
+    code_rank: int | None = bounded(None, least=1, most=_WIDEST)
     """Rank of the slot code's projection; key_dim by default."""
     key_rule: Rule = "oja2"
     """The rule of stage 1."""
@@ -85,13 +88,13 @@ class Gsa2Config(Section):
 class Mamba3Config(Section):
     """Mamba-3 MIMO."""
 
-    state_dim: int = bounded(128, least=4)
+    state_dim: int = bounded(128, least=4, most=_WIDEST)
     """N, the size of B and C; the setting to vary for a state match."""
-    head_dim: int = bounded(64, least=1)
+    head_dim: int = bounded(64, least=1, most=_WIDEST)
     """P, the size of a head."""
-    expand: int = bounded(2, least=1)
+    expand: int = bounded(2, least=1, most=256)
     """The inner width over d_model. The width is rounded to a whole number of heads."""
-    rank: int = bounded(4, least=1)
+    rank: int = bounded(4, least=1, most=256)
     """R, the writes and reads a token."""
 
 
@@ -101,19 +104,19 @@ class ArchConfig(Section):
 
     open_blocks = ("mixer_options",)
 
-    vocab_size: int | None = bounded(None, least=1)
+    vocab_size: int | None = bounded(None, least=1, most=_MOST_ROWS)
     """The tokenizer's by default; may be larger, never smaller."""
-    d_model: int = bounded(128, least=1)
+    d_model: int = bounded(128, least=1, most=_WIDEST)
     """Width of the residual stream."""
     n_layers: int = bounded(4, least=1, most=1024)
     """Number of layers."""
-    n_heads: int = bounded(4, least=1)
+    n_heads: int = bounded(4, least=1, most=_MOST_HEADS)
     """Heads in every mixer but mamba3."""
-    n_kv_heads: int | None = bounded(None, least=1)
+    n_kv_heads: int | None = bounded(None, least=1, most=_MOST_HEADS)
     """Key and value heads in attention; n_heads by default."""
-    head_dim: int | None = bounded(None, least=1)
+    head_dim: int | None = bounded(None, least=1, most=_WIDEST)
     """Size of a head; d_model / n_heads by default."""
-    mlp_hidden: int | None = bounded(None, least=1)
+    mlp_hidden: int | None = bounded(None, least=1, most=_MOST_ROWS)
     """Width of the MLP; by default the multiple of 8 nearest to 8/3 d_model."""
     mixers: tuple[str, ...] = ("attention",)
     """The pattern of mixers, repeated over depth: attention, swa, gsa2, gdn2, oja2, gsa, mamba3 or an import path."""
