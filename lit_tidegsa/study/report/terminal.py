@@ -23,7 +23,7 @@ _GAP = 2
 def print_findings(console: Console, results: Results) -> None:
     said = answer(results)
     console.print()
-    _prose(console(results.plan.study.title), "bold underline")
+    _prose(console, printable(results.plan.study.title), "bold underline")
     for text, style in ((said.lead, "bold"), (said.rest, "")):
         if text:
             _prose(console, text, style)
