@@ -79,6 +79,10 @@ class Tokenizer:
         start, whole = (self._model.decode(part, skip_special_tokens=False) for part in (before, before + ids))
         return whole[len(start) :] if whole.startswith(start) else self._model.decode(ids, skip_special_tokens=False)
 
+    def spelling(self, special: int) -> str:
+        """A special token as the vocabulary writes it."""
+        return _END_OF_TEXT[0] if self._model is None else self._model.id_to_token(special)
+
     @functools.cached_property
     def used_size(self) -> int:
         """One more than its highest id. That is less than `size` where the text was too short to fill a bpe:N."""

@@ -42,6 +42,33 @@ def test_the_logits_are_reproduced(name):
         assert_close(model(expected["input_ids"]), expected["logits"], atol=1e-3, rtol=0)
 
 
+def test_each_scale_activation_and_readout_is_reproduced(tmp_path):
+    """One set of weights, with a low w_rank and wider values, and FLA's logits by the changes made to its config."""
+    expected = safetensors.load_file(FIXTURES / "variants" / "expected.safetensors")
+    ids = expected.pop("input_ids")
+    assert len(expected) == 6
+    for number, (changes, logits) in enumerate(expected.items()):
+        folder = shutil.copytree(FIXTURES / "variants", tmp_path / str(number))
+        edit(folder, **json.loads(changes))
+        assert_close(lit_tidegsa.load(folder)(ids), logits, atol=1e-4, rtol=0, msg=changes)
+
+
+def test_a_default_scale_may_be_written_out(folder):
+    edit(folder, oja_scale=32**-0.5, gdn_scale=0.125)
+    assert lit_tidegsa.load(folder).arch.gsa2.scaling == "both"
+
+
+def test_an_absent_key_has_flas_default(folder):
+    config = json.loads((folder / "config.json").read_text())
+    kept = ["model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_heads", "head_dim"]
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in kept}))
+    with pytest.raises(UserError, match="level2_axis is unset"):
+        lit_tidegsa.load(folder)
+    edit(folder, level2_axis="slot")
+    arch = read_fla(folder)[0]
+    assert (arch.gsa2.slots, arch.mlp_size, arch.gsa2.activation, arch.gsa2.readout_norm) == (128, 256, "silu", True)
+
+
 UNSUPPORTED = {
     "model_type": "gla",
     "level2_axis": "head",
@@ -53,9 +80,8 @@ UNSUPPORTED = {
     "num_v_heads": 4,
     "oja_lower_bound": 8.0,
     "oja_out_act": "relu",
-    "oja_scale": 1.0,
-    "gdn_scale": 1.0,
-    "use_gdn_qk_l2norm_in_kernel": False,
+    "oja_scale": 0.5,
+    "gdn_scale": 32**-0.5,
     "use_oja_k_l2norm": False,
     "use_oja_q_l2norm": False,
     "use_short_conv": False,
@@ -107,5 +133,5 @@ def test_a_damaged_folder_is_a_user_error(folder, name, content):
     (folder / name).unlink()
     if content is not None:
         (folder / name).write_bytes(content)
-    with pytest.raises(UserError, match="not a flash-linear-attention GSA2 model"):
+    with pytest.raises(UserError, match=name):
         lit_tidegsa.load(folder)

@@ -25,7 +25,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint, an MLflow run id, an export, a Hugging Face Llama model, or an FLA GSA2 folder",
     )
     parser.add_argument("--trust-code", action="store_true", help="let the model import the mixers that it names")
-    parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N; by default a GPU if there is one")
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, cuda:N, or auto for a GPU if there is one; by default %(default)s"
+    )
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16", "float64"), default="float32", help="by default float32"
     )

@@ -1,11 +1,107 @@
+from __future__ import annotations
+
 import argparse
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lit_tidegsa.console import log, printable
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.evaluate.commands import positive, subject_of
+
+if TYPE_CHECKING:
+    from lit_tidegsa.evaluate.subject import Subject
 
 SUMMARY = "continue prompts"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    add = parser.add_argument
+    add("--prompt", dest="prompts", action="extend", nargs="+", metavar="TEXT", help="one or more; '' opens a document")
+    add("--prompt-file", dest="prompts", action="append", type=Path, metavar="FILE", help="one prompt; repeatable")
+    add("--max-new-tokens", type=positive, default=64, metavar="N", help="by default 64")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; repeatable")
+    add("--temperature", type=float, metavar="T", help="by default 0, which is greedy; 1 with --top-k or --top-p")
+    add("--top-k", type=positive, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample among the fewest tokens whose chances add up to P")
+    add("--seed", type=int, default=0, metavar="N", help="of the sampling; by default 0")
+    add("--batch-size", type=positive, default=16, metavar="N", help="prompts at a time; by default 16")
+    add("--json", action="store_true", help="print JSON alone")
 
 
 def run(options: argparse.Namespace) -> int:
-    raise NotImplementedError
+    if not options.prompts:
+        raise UserError("give at least one --prompt or --prompt-file")
+    if "" in options.stop:
+        raise UserError("--stop: is empty, and so would end every text at once")
+    texts = [_text(prompt) for prompt in options.prompts]
+
+    from lit_tidegsa.evaluate.generation import Sampling, generate
+
+    narrowed = options.top_k is not None or options.top_p is not None
+    temperature = float(narrowed) if options.temperature is None else options.temperature
+    sampling = Sampling(temperature, options.top_k, 1.0 if options.top_p is None else options.top_p, options.seed)
+    subject = subject_of(options)
+    tokenizer = subject.tokenizer
+    prompts = [[*tokenizer.opening, *ids] or [tokenizer.end_of_text] for ids in tokenizer.encode(texts)]
+    _warn_of_length(subject, max(map(len, prompts)) + options.max_new_tokens)
+
+    # A token spells at least one byte, so a stop text that the newest one completes lies within this many.
+    reach = 1 + max((len(text.encode(errors="replace")) for text in options.stop), default=0)
+
+    def stop(index: int, new: list[int]) -> bool:
+        tail = tokenizer.decode(new[-reach:], after=new[-2 * reach : -reach] or prompts[index][-reach:])
+        return any(text in tail for text in options.stop)
+
+    generated = generate(
+        subject.model,
+        prompts,
+        options.max_new_tokens,
+        tokenizer=tokenizer,
+        stop=stop if options.stop else None,
+        sampling=sampling,
+        batch_size=options.batch_size,
+    )
+    results = []
+    for text, prompt, ids in zip(texts, prompts, generated, strict=True):
+        closed = ids[-1] == tokenizer.end_of_text
+        new = tokenizer.decode(ids[:-1] if closed else ids, after=prompt)
+        cut = min((new.index(one) for one in options.stop if one in new), default=None)
+        ended = "stop" if cut is not None else "end_of_text" if closed else "length"
+        results.append({"prompt": text, "text": new[:cut], "ids": ids, "ended": ended})
+    if options.json:
+        print(json.dumps(results, indent=1))
+    else:
+        _show([text + str(result["text"]) for text, result in zip(texts, results, strict=True)])
+    return 0
+
+
+def _text(prompt: str | Path) -> str:
+    from lit_tidegsa.data.decoding import marked_encoding
+
+    try:
+        if isinstance(prompt, str):
+            return prompt.encode().decode()
+        content = prompt.expanduser().read_bytes()
+        return content.decode(marked_encoding(content))
+    except OSError as error:
+        raise UserError(f"--prompt-file: cannot read {prompt}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise UserError(f"{printable(str(prompt)):.80}: is not UTF-8 ({error}); convert it") from None
+
+
+def _warn_of_length(subject: Subject, length: int) -> None:
+    """Recurrent and windowed mixers meet no new distance in a longer text. Full attention does."""
+    if length > subject.context and "attention" in subject.model.arch.mixers:
+        log.warning(f"the text may reach {length} tokens, and the model's attention was trained on {subject.context}")
+
+
+def _show(texts: list[str]) -> None:
+    for number, text in enumerate(texts, 1):
+        if len(texts) > 1:
+            print(f"--- {number} ---")
+        # A model can emit any byte, terminal escapes among them.
+        shown = "".join(one if one in "\n\t" else printable(one) for one in text) if sys.stdout.isatty() else text
+        encoding = sys.stdout.encoding or "utf-8"
+        print(shown.encode(encoding, "backslashreplace").decode(encoding))

@@ -5,6 +5,7 @@ a seal of those two and the tokenizer, since another tool may train the model fu
 """
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from lit_tidegsa.train.stored.settings import Settings
 FORMAT = 1
 MODEL_TYPE = "lit_tidegsa"
 NOTES = "tidegsa.json"
+_SAMPLE = "A \u00e9 e\u0301\n"  # A normaliser or an added space would change it.
 
 
 def config_of(arch: ArchConfig, context: int, packing: str | None) -> dict[str, Any]:
@@ -64,16 +66,18 @@ def read(folder: Folder, config: Settings) -> InFolder:
 
 
 def with_notes(stored: InFolder, config: Settings) -> InFolder:
-    return _Export(**vars(stored), config=config.values)
+    return _WithNotes(**vars(stored), config=config.values)
 
 
 @dataclass
-class _Export(InFolder):
+class _WithNotes(InFolder):
+    """Any folder may be an export, since a dense one is a plain Llama but for its notes."""
+
     config: dict[str, Any] = field(kw_only=True)
 
     def tokenizer_source(self) -> str | None:
         source = super().tokenizer_source()
-        return "bytes" if source and self._holds_bytes() else source
+        return "bytes" if source and _spells_bytes(Path(source)) else source
 
     def origin(self) -> Origin:
         try:
@@ -85,7 +89,7 @@ class _Export(InFolder):
             return Origin()  # Few models on the hub have notes, and offline there is no telling.
         notes = self.folder.settings(NOTES)
         _check_format(notes)
-        if notes.get("seal") != _seal(self.config, self.fingerprint, self.tokenizer()):
+        if not self._is_sealed(notes):
             log.warning(f"{self.name} has changed since it was exported, so its notes on training no longer apply")
             return Origin()
         origin = Origin(step=notes.size("step", least=0), token_counts=self._counts(notes))
@@ -103,6 +107,12 @@ class _Export(InFolder):
             run = replace(run, model=replace(run.model, arch=self.arch))
         return replace(origin, config=run)
 
+    def _is_sealed(self, notes: Settings) -> bool:
+        try:
+            return notes.get("seal") == _seal(self.config, self.fingerprint, self.tokenizer())
+        except UserError:  # The tokenizer is broken, and --tokenizer may yet replace it.
+            return False
+
     def _counts(self, notes: Settings) -> torch.Tensor | None:
         if (counts := notes.get("token_counts")) is None:
             return None
@@ -111,12 +121,19 @@ class _Export(InFolder):
             raise notes.refusal("token_counts", "expected a count for each token id")
         return torch.tensor(counts, dtype=torch.int64)
 
-    def _holds_bytes(self) -> bool:
-        """transformers has no tokenizer for bytes, so an export spells ours out."""
-        as_bytes, path = ready_made("bytes"), self.folder.find("tokenizer.json")
-        assert as_bytes is not None and path is not None
-        spelt = as_bytes.portable_definition().encode()
-        return path.stat().st_size == len(spelt) and path.read_bytes() == spelt
+
+def _spells_bytes(path: Path) -> bool:
+    """transformers has no tokenizer for bytes, so an export spells ours out. Other programs may have saved it anew."""
+    as_bytes = ready_made("bytes")
+    assert as_bytes is not None
+    ours = as_bytes.portable_definition()
+    try:
+        theirs = ready_made(str(path)) if path.stat().st_size < 10 * len(ours) else None
+    except SettingError:
+        return False
+    if theirs is None or theirs.fingerprint != Tokenizer(ours, as_bytes.end_of_text, as_bytes.size).fingerprint:
+        return False
+    return theirs.size == as_bytes.size and list(theirs.encode([_SAMPLE])[0]) == list(_SAMPLE.encode())
 
 
 def _seal(config: dict[str, Any], weights_fingerprint: str, tokenizer: Tokenizer | None) -> str:

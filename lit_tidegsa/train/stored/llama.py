@@ -103,7 +103,7 @@ def _architecture(config: Settings) -> ArchConfig:
 
 
 def _rope_theta(config: Settings) -> float:
-    """transformers 4 has rope_theta and rope_scaling. Version 5 has both in rope_parameters, which wins."""
+    """transformers 4 has rope_theta and rope_scaling. Version 5 has both in rope_parameters."""
     theta = config.number("rope_theta", 10000.0)
     blocks = {key: block for key in ("rope_scaling", "rope_parameters") if (block := config.get(key)) not in (None, {})}
     found = set()

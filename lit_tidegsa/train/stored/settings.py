@@ -1,7 +1,6 @@
 """A JSON file of settings that someone else wrote. Each key is checked as it is read, and none is passed over."""
 
 import json
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -64,7 +63,7 @@ class Settings:
         value = self.get(key, default)
         if value is None and null is not None:
             return null
-        if type(value) not in (int, float) or not 0 < value < 1e30 or not math.isfinite(value):
+        if type(value) not in (int, float) or not 0 < value < 1e30:
             raise self.refusal(key, "expected a number above 0")
         return float(value)
 

@@ -1,0 +1,109 @@
+"""Writing a model as a folder that `lit_tidegsa.load` reads, and transformers too if it is a Llama."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.evaluate.subject import Subject
+from lit_tidegsa.evaluate.tables import packing_of
+from lit_tidegsa.train.stored import Origin, exported, llama
+from lit_tidegsa.train.stored.folders import WEIGHTS
+from lit_tidegsa.train.stored.model import fingerprint_of
+
+
+def check_free(folder: Path) -> None:
+    """Refuse a place that holds anything."""
+    try:
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise UserError(
+                f"{folder} exists and is not an empty folder; an export replaces nothing, so name a new one"
+            )
+        if folder.resolve() == Path.cwd():
+            raise UserError(f"{folder} is the working folder, which an export cannot take the place of; name a new one")
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot write to {folder}: {error}") from None
+
+
+def export(subject: Subject, folder: Path) -> bool:
+    """Write the model in its present type, and with its tables as they now are. True if it is a Llama."""
+    check_free(folder)
+    model, tokenizer, packing = subject.model, subject.stored_tokenizer, packing_of(subject.model)
+    weights, dtype = _separate(model.state_dict()), model.norm.weight.dtype
+    if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
+        raise UserError(f"{subject.name}: {broken[0]} is not finite in {dtype}. It diverged, or needs a wider --dtype")
+    as_llama = llama.config_of(model.arch, subject.context)
+    config = as_llama or exported.config_of(model.arch, subject.context, packing)
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    # Left out, they would stand for Llama 2's ids.
+    config["bos_token_id"] = None if tokenizer is None else [*tokenizer.opening, tokenizer.end_of_text][0]
+    config["eos_token_id"] = None if tokenizer is None else tokenizer.end_of_text
+    exact = packing is None and dtype in (torch.float32, torch.float64)
+    run_id = subject.run_id if exact else None
+    origin = Origin(subject.config, subject.token_counts, subject.data_fingerprint, run_id, subject.step)
+    notes = exported.notes_of(config, fingerprint_of(weights), tokenizer, origin)
+
+    with _appearing(folder) as staging:
+        _write_json(staging / "config.json", config)
+        (staging / exported.NOTES).write_text(json.dumps(notes), encoding="utf-8")
+        save_file(llama.their_names(weights) if as_llama else weights, staging / WEIGHTS, {"format": "pt"})
+        shutil.copymode(staging / "config.json", staging / WEIGHTS)  # safetensors lets only the owner read it.
+        if tokenizer is not None:
+            (staging / "tokenizer.json").write_bytes(tokenizer.portable_definition().encode())
+            _write_json(staging / "tokenizer_config.json", _tokenizer_config(tokenizer, config))
+    return as_llama is not None
+
+
+def _separate(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, as those of a user's mixer may."""
+    seen, separate = set(), {}
+    for name, tensor in weights.items():
+        address = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.to("cpu", copy=address in seen).contiguous()
+        seen.add(address)
+    return separate
+
+
+def _tokenizer_config(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        # Llama's own class would put its SentencePiece steps in place of those in tokenizer.json.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": tokenizer.spelling(config["bos_token_id"]),
+        "eos_token": tokenizer.spelling(config["eos_token_id"]),
+        "model_max_length": config["max_position_embeddings"],
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+
+
+def _write_json(path: Path, data: Any) -> None:
+    path.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _appearing(folder: Path) -> Iterator[Path]:
+    """A sibling that takes the name of `folder` once it is whole and on disk. The rename fails if that holds a file."""
+    target = folder.resolve()
+    staging = target.with_name(f".export-{uuid.uuid4().hex[:8]}.partial")
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        for path in staging.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        staging.rename(target)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write to {folder}: {getattr(error, 'strerror', None) or error}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
