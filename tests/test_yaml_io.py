@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.yaml_io import MAX_BYTES, dump_yaml, parse_yaml, read_yaml
+from lit_tidegsa.yaml_io import MAX_BYTES, MAX_DEPTH, dump_yaml, parse_yaml, read_yaml
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 AWKWARD = [
@@ -110,6 +110,21 @@ def test_aliases_that_multiply_are_refused():
         parse_yaml("\n".join(["n0: &n0 x", *levels]), "test")
 
 
+def test_nesting_is_limited_as_written_and_through_aliases():
+    assert parse_yaml("[" * MAX_DEPTH + "]" * MAX_DEPTH, "test")
+    with pytest.raises(UserError, match="line 1: is nested too deeply"):
+        parse_yaml("[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1), "test")
+    chain = [f"n{level}: &n{level} [*n{level - 1}]" for level in range(1, 500)]
+    with pytest.raises(UserError, match="aliases expanded it is nested too deeply"):
+        parse_yaml("\n".join(["n0: &n0 x", *chain]), "test")
+
+
+def test_too_many_values_stop_the_parser_early(monkeypatch):
+    monkeypatch.setattr("lit_tidegsa.yaml_io.MAX_WRITTEN_NODES", 100)
+    with pytest.raises(UserError, match="line 100: has more than 100 keys and values"):
+        parse_yaml("- 1\n" * 200 + "]", "test")
+
+
 def test_an_empty_a_missing_and_a_folder(tmp_path):
     (tmp_path / "empty.yaml").write_text("# Nothing.\n")
     assert read_yaml(tmp_path / "empty.yaml") == {}
@@ -127,6 +142,19 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 @example({text: text for text in AWKWARD} | {"numbers": [1e-6, 1e20, math.inf]})
 def test_what_is_dumped_reads_back_here_and_in_yaml_1_1(data):
     assert parse_yaml(dump_yaml(data), "test") == yaml.safe_load(dump_yaml(data)) == data
+
+
+@settings(quick, max_examples=60)
+@given(
+    data=st.dictionaries(texts, scalars | st.lists(scalars, max_size=3), max_size=4),
+    encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-be"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    top=st.sampled_from(["", "\n \n", "# A note.\n", "---\n"]),
+    bottom=st.sampled_from(["", "\n\n", "...\n"]),
+)
+def test_however_it_is_saved_it_gives_the_same_data(data, encoding, line_end, top, bottom):
+    saved = f"\ufeff{top}{dump_yaml(data)}{bottom}".replace("\n", line_end).encode(encoding)
+    assert parse_yaml(saved, "test") == data
 
 
 @settings(quick, max_examples=600)

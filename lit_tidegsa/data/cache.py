@@ -76,7 +76,10 @@ def prepare(config: DataConfig) -> Corpus:
                     log.warning(f"the cached tokens in {folder} are damaged ({error}); making them again")
                     shutil.rmtree(folder)
             partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
+            if partial.exists():
+                log.warning(f"an interrupted process left {partial} half-written; starting it again")
+                shutil.rmtree(partial)
+            _discard_abandoned(folder.parent)
             partial.mkdir()
             try:
                 if config.task_name:
@@ -108,6 +111,14 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _discard_abandoned(corpora: Path) -> None:
+    """What killed processes left of other corpora, which may be large. A live writer holds its lock."""
+    for partial in corpora.glob("*.partial"):
+        with contextlib.suppress(OSError), filelock.FileLock(partial.with_suffix(".lock"), timeout=0):
+            shutil.rmtree(partial)
+            log.info(f"Removed {partial}, which an interrupted process left half-written")
 
 
 def _content_digest(files: list[Path]) -> str:

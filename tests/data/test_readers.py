@@ -83,6 +83,41 @@ def test_any_text_arrives_as_written(read, texts, kind):
     assert read(f"a{kind}", FORMATS[kind](texts)) == texts
 
 
+@settings(quick, max_examples=80)
+@given(
+    texts=st.lists(st.text('aé🙂 ,;|\t"\n', min_size=1).filter(str.strip), min_size=1, max_size=4),
+    delimiter=st.sampled_from(",;\t|"),
+    header=st.sampled_from(["text", "TEXT", "Text", " text "]),
+    others=st.tuples(st.integers(0, 2), st.integers(0, 2)).filter(any),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    blanks=st.lists(st.integers(0, 5), max_size=3),
+)
+def test_a_table_saved_in_any_mix_of_ways(read, texts, delimiter, header, others, encoding, line_end, blanks):
+    rows = [[*["id"] * others[0], text, *["tag"] * others[1]] for text in [header, *texts]]
+    for count, at in enumerate(blanks):
+        rows.insert(at, [""] * (sum(others) + 1) if count % 2 else [])
+    written = io.StringIO()
+    csv.writer(written, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    assert read("My [1].CSV", written.getvalue().replace("\n", line_end).encode(encoding)) == texts
+
+
+def test_a_later_file_may_have_other_columns(tmp_path, prose, jsonl, prepare):
+    texts = ["NA", "007", *prose(250)]
+    (tmp_path / "set [1]").mkdir()
+    (tmp_path / "set [1]/a.csv").write_text("\ufefftext\n" + "\n".join(texts[:100]), encoding="utf-8")
+    (tmp_path / "set [1]/b.csv").write_bytes(table(texts[100:], ";"))
+    assert prepare(tmp_path / "set [1]").fingerprint == prepare(jsonl(texts)).fingerprint
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "bpe:300"])
+def test_a_fault_far_into_a_file_keeps_its_line(tokenizer, prose, jsonl, prepare):
+    path = jsonl(prose(1000))
+    path.write_bytes(path.read_bytes() + '{"text": "café"}'.encode("latin-1"))
+    with pytest.raises(UserError, match=r"corpus\.jsonl, line 1001: is not UTF-8"):
+        prepare(path, tokenizer=tokenizer)
+
+
 @settings(quick, max_examples=200)
 @given(kind=st.sampled_from(list(FORMATS)), compression=st.sampled_from(list(COMPRESS)), data=st.data())
 def test_a_mangled_file_is_read_or_refused_by_name(read, kind, compression, data):
