@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self.origin, self.depth, self.written = origin, 0, 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self.written += 1
         if self.written > MAX_WRITTEN_NODES or self.depth == MAX_DEPTH:
             many = f"has more than {MAX_WRITTEN_NODES:,} keys and values; keep data out of a config or study"

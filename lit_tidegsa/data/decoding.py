@@ -22,7 +22,7 @@ BLOCK_BYTES = 2**16
 
 # Bad bytes are let through as a character that no text holds, so that the line they are on can be named.
 _BAD, _MARK_BAD = "\udc80", "lit_tidegsa.mark"
-codecs.register_error(_MARK_BAD, lambda error: (_BAD, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD, lambda error: (_BAD, error.end))
 
 
 class _Zstandard(io.RawIOBase):
