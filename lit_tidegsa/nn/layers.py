@@ -6,11 +6,12 @@ from torch import Tensor, nn
 
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.init import STD, Generators
+from lit_tidegsa.ops.norm import to_length
 
 
 def widened(x: Tensor) -> Tensor:
     """`x` in at least fp32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.itemsize >= 4 else x.float()
 
 
 class Linear(nn.Module):
@@ -74,7 +75,10 @@ class RMSNorm(nn.Module):
         self.weight.fill_(1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(widened(x), self.weight.shape, widened(self.weight), self.eps).to(self.weight.dtype)
+        x, gain = widened(x), self.weight
+        if x.is_cpu:  # PyTorch fuses it only on GPUs.
+            return (to_length(x, len(gain) ** 0.5, len(gain) * self.eps) * gain).to(gain.dtype)
+        return F.rms_norm(x, gain.shape, widened(gain), self.eps).to(gain.dtype)
 
 
 class SwiGLU(nn.Module):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_tidegsa.ops import reference
+from lit_tidegsa.ops.norm import under_torch_func
 from lit_tidegsa.ops.precision import autocast_off
 from lit_tidegsa.ops.segment import CHUNK, Segment
 from lit_tidegsa.ops.writes import Writes
@@ -23,6 +24,8 @@ _FEWEST, _MOST = 2, 32
 
 def scan(query: Tensor, writes: Writes) -> tuple[Tensor, Tensor]:
     """Takes and returns what `reference.scan` does."""
+    if under_torch_func():
+        return reference.scan(query, writes)
     if query.shape[1] == 1:
         return _step(query, writes)
     inputs = query, *writes[:5], writes.start(), writes.oja

@@ -37,7 +37,7 @@ class Writes(NamedTuple):
     @property
     def wide(self) -> torch.dtype:
         """The state's type."""
-        return torch.promote_types(self.value.dtype, torch.float32)
+        return torch.float64 if self.value.dtype == torch.float64 else torch.float32
 
     @property
     def narrow(self) -> torch.dtype:

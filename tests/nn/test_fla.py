@@ -50,7 +50,8 @@ def test_each_scale_activation_and_readout_is_reproduced(tmp_path):
     for number, (changes, logits) in enumerate(expected.items()):
         folder = shutil.copytree(FIXTURES / "variants", tmp_path / str(number))
         edit(folder, **json.loads(changes))
-        assert_close(lit_tidegsa.load(folder)(ids), logits, atol=1e-4, rtol=0, msg=changes)
+        # One position is so ill-conditioned that the order of an fp32 sum moves its logits by 1e-4.
+        assert_close(lit_tidegsa.load(folder).double()(ids).float(), logits, atol=1e-4, rtol=0, msg=changes)
 
 
 def test_a_default_scale_may_be_written_out(folder):

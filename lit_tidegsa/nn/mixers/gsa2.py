@@ -28,8 +28,8 @@ class Gsa2(MemoryMixer):
         w = l2(self.code(x, cache))
         keys, values = self.key_stage, self.value_stage
         first, second = keys(x, l2(k), w, cache), values(x, w, as_value(v, self.config.value_rule), cache)
-        return keys.memory.read_through(l2(q) * keys.scale, first, self._between, values.memory, second, cache)
+        return keys.memory.read_through(l2(q, keys.scale), first, self._between, values.memory, second, cache)
 
     def _between(self, u: Tensor) -> Tensor:
-        h = self.activation(u)
-        return (l2(h) if self.config.readout_norm else h) * self.value_stage.scale
+        h, scale = self.activation(u), self.value_stage.scale
+        return l2(h, scale) if self.config.readout_norm else h * scale

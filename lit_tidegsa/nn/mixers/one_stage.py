@@ -21,7 +21,7 @@ class _OneStage(MemoryMixer):
 
     def recall(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
         writes = self.stage(x, l2(k), as_value(v, self.rule), cache)
-        return self.stage.memory.read(l2(q) * self.stage.scale, writes, cache)
+        return self.stage.memory.read(l2(q, self.stage.scale), writes, cache)
 
 
 class Gdn2(_OneStage):

@@ -1,0 +1,42 @@
+"""Scaling rows to a given length. Autograd's own backward pass takes four times as long, and keeps one more tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def to_length(x: Tensor, length: float, eps: float) -> Tensor:
+    """length · x / sqrt(Σx² + eps) over the last dimension."""
+    if torch.compiler.is_compiling() or under_torch_func():
+        return x * (length * torch.rsqrt(x.square().sum(-1, keepdim=True) + eps))
+    if x.requires_grad and torch.is_grad_enabled():
+        return _ToLength.apply(x, length, eps)[0]
+    return x * _factor(x, length, eps)
+
+
+def under_torch_func() -> bool:
+    """`vmap` and its kin cannot see through our own backward passes, so they get plain formulas."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def _factor(x: Tensor, length: float, eps: float) -> Tensor:
+    factor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().add_(eps).rsqrt_()
+    return factor if length == 1 else factor.mul_(length)
+
+
+class _ToLength(torch.autograd.Function):
+    """The factor is an output so that the backward pass can be differentiated in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, length: float, eps: float) -> tuple[Tensor, Tensor]:
+        factor = _factor(x, length, eps)
+        y, ctx.length = x * factor, length
+        ctx.save_for_backward(y, factor)
+        return y, factor
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor, d_factor: Tensor) -> tuple[Tensor, None, None]:
+        y, factor = ctx.saved_tensors
+        along = (d_y * y).sum(-1, keepdim=True).addcmul_(d_factor, factor)
+        return torch.addcmul(d_y, y, along, value=-(ctx.length**-2)).mul_(factor), None, None
