@@ -1,14 +1,18 @@
 """`tidegsa plan`, `sweep`, `status` and `report`. Each returns its exit code."""
 
+import contextlib
 import json
+import os
 from argparse import Namespace
 from collections import Counter
 
 from lit_tidegsa.console import log, stdout
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.study.plan import make_plan
+from lit_tidegsa.study import slurm
+from lit_tidegsa.study.plan import Plan, make_plan
 from lit_tidegsa.study.plan_view import PlanView, plain_table
 from lit_tidegsa.study.spec import Study, read_study
+from lit_tidegsa.train.processes import die_with_parent
 
 
 def plan(options: Namespace) -> int:
@@ -25,19 +29,47 @@ def sweep(options: Namespace) -> int:
     from lit_tidegsa.study.report.publish import publish
     from lit_tidegsa.study.sweep import Sweep
 
+    die_with_parent()
     plans = [make_plan(study) for study in _studies(options)]
+    retry = getattr(options, "retry_diverged", False)
+    if getattr(options, "slurm", None):
+        return _submit(plans, options)
     for warning in (warning for one in plans for warning in PlanView(one).warnings):
         log.warning(warning)
     worst = 0
-    for one in [Sweep(one, options.workers) for one in plans]:
+    for one in [Sweep(one, options.workers, retry, stays=slurm.JOB_VARIABLE not in os.environ) for one in plans]:
         code = one.run()
         if code > 1:
             return code
         worst = max(worst, code)
-        publish(one.plan.study)
+        if one.left_early:
+            log.info("Other launchers have all the runs that are left, and the last of them will report")
+        else:
+            publish(one.plan.study)
     if worst:
         log.error("some runs failed; run the same command to try those again")
     return worst
+
+
+def _submit(plans: list[Plan], options: Namespace) -> int:
+    """Checks and tokenises here, so that a mistake does not wait in the queue, nor a GPU for a tokenizer."""
+    from lit_tidegsa.study.claims import open_claims
+    from lit_tidegsa.study.ledger import Ledger
+
+    cluster, left = slurm.read_cluster(options.slurm), 0
+    with contextlib.closing(open_claims()) as claims:
+        for one in plans:
+            ledger = Ledger(one, claims)
+            if options.retry_diverged:  # Once, and not again at each requeue.
+                ledger.set_aside_diverged()
+            left += len(ledger.jobs.ready())
+    if not left:
+        log.info("Every run is done, so nothing was submitted. `tidegsa report` compares them")
+        return 0
+    sizes = [f"--size={size}" for size in options.size or ()]
+    arguments = ["sweep", str(options.study.absolute()), f"--workers={options.workers}", *sizes]
+    print(*slurm.submit(cluster, plans[0].study.spec.name, arguments), sep="\n")
+    return 0
 
 
 def status(options: Namespace) -> int:

@@ -17,11 +17,19 @@ from lit_tidegsa.train.identity import settings_key
 from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run, Store
 
 ROLE_TAG = "role"
-"""`final`, `tuning`, `arm` (a parent) or `report`."""
+"""`final`, `tuning`, `retried` (a final run that was set aside), `arm` (a parent) or `report`."""
 GROUP_TAG = "tidegsa.group"
 TUNED_TAG = "tidegsa.tuned"
 SEEDS_TAG = "tidegsa.seeds"
 """The study's seeds when the run was started."""
+ATTEMPTS_TAG = "tidegsa.attempts"
+"""How many times a launcher has started work on the run."""
+HOST_TAG = "tidegsa.host"
+"""The machine that trained it last, and so has its checkpoint."""
+UNJUDGED_TAG = "tidegsa.unjudged"
+"""`true` until its launcher has seen a trial's whole curve. Till then, even one that completed may be pruned."""
+RETRIED_TAG = "tidegsa.retried"
+"""The key that a run had before it was set aside."""
 
 RESULTS = (Ending.COMPLETED, Ending.EARLY, Ending.DIVERGED, Ending.PRUNED)
 """Endings that running again would only repeat."""
@@ -60,6 +68,14 @@ class Job:
         return self.arm.config.updated(self.tuned | unscored | {"seed_everything": self.seed})
 
 
+def claim_name(job: Job, experiment_id: str) -> str:
+    return f"{experiment_id}-{job.key}"
+
+
+def attempts(run: Run | None) -> int:
+    return int(run.tags.get(ATTEMPTS_TAG, 0)) if run else 0
+
+
 @dataclass(frozen=True)
 class Trial:
     """A tuning trial that has its result."""
@@ -78,6 +94,10 @@ class Jobs:
         self._data = {name: fingerprints[data_tag(arm.config.data)] for name, arm in plan.arms.items()}
         self._keys: dict[str, str] = {}
         self._runs: dict[str, Run] = {}
+        self._retried: dict[str, set[str]] = {}
+        self._groups: dict[str, str] = {}
+        self._tuning: dict[str, list[Job]] = {}
+        self._final: dict[str, list[Job]] = {}
         self.update(runs)
 
     def update(self, runs: list[Run]) -> None:
@@ -85,21 +105,38 @@ class Jobs:
         for run in runs:
             key = run.tags.get(STUDY_KEY_TAG, "")
             known = self._runs.get(key)
+            if RETRIED_TAG in run.tags:
+                self._retried.setdefault(run.tags[RETRIED_TAG], set()).add(run.id)
             if known is None or known.id == run.id or known.ending not in RESULTS:
                 self._runs[key] = run
+        if any(run.tags.get(ROLE_TAG) == "tuning" for run in runs):
+            self._tuning, self._final = {}, {}
+
+    def replace(self, job: Job, runs: list[Run]) -> None:
+        """These are all the runs that the job has now."""
+        self._runs.pop(job.key, None)
+        self.update(runs)
 
     def run(self, job: Job) -> Run | None:
         return self._runs.get(job.key)
 
     def has_result(self, job: Job) -> bool:
         run = self.run(job)
-        return run is not None and run.ending in RESULTS
+        return run is not None and run.ending in RESULTS and run.tags.get(UNJUDGED_TAG) != "true"
+
+    def is_done(self, job: Job) -> bool:
+        return self.has_result(job)
+
+    def retries(self, arm: Arm) -> int:
+        """How many of the arm's final runs diverged and were set aside."""
+        return sum(len(self._retried.get(job.key, ())) for job in self.final(arm))
 
     def group(self, arm: Arm) -> str:
-        tuning = (
-            [self.spec.tune.to_dict(), list(self.spec.tune.space), self.spec.tuning_goal] if self.spec.tune else None
-        )
-        return digest([self._settings_key(arm, {}), self._data[arm.name] or arm.identity, tuning])
+        if arm.name not in self._groups:
+            tune = self.spec.tune
+            tuning = [tune.to_dict(), list(tune.space), self.spec.tuning_goal] if tune else None
+            self._groups[arm.name] = digest([self._settings_key(arm, {}), self._data[arm.name] or arm.identity, tuning])
+        return self._groups[arm.name]
 
     def seed_lists(self) -> set[tuple[int, ...]]:
         """The study's `seeds` at each time that a final run of these arms, on any seed, was started."""
@@ -113,12 +150,13 @@ class Jobs:
     def tuning(self, arm: Arm) -> list[Job]:
         if self.spec.tune is None:
             return []
-        group, jobs = self.group(arm), []
-        for number in range(self.spec.tune.budget):
-            key = digest([group, number])
-            tuned = json.loads(self._runs[key].tags[TUNED_TAG]) if key in self._runs else {}
-            jobs.append(Job(arm, key, group, self.spec.tune.seed, number, tuned))
-        return jobs
+        if arm.name not in self._tuning:
+            group, jobs = self.group(arm), self._tuning.setdefault(arm.name, [])
+            for number in range(self.spec.tune.budget):
+                key = digest([group, number])
+                tuned = json.loads(self._runs[key].tags[TUNED_TAG]) if key in self._runs else {}
+                jobs.append(Job(arm, key, group, self.spec.tune.seed, number, tuned))
+        return self._tuning[arm.name]
 
     def trials(self, arm: Arm) -> list[Trial]:
         """The arm's tuning trials that have a result."""
@@ -135,6 +173,11 @@ class Jobs:
 
     def final(self, arm: Arm) -> list[Job]:
         """One job a seed; none until the tuning is over, nor if every trial diverged."""
+        if arm.name not in self._final:
+            self._final[arm.name] = self._final_jobs(arm)
+        return self._final[arm.name]
+
+    def _final_jobs(self, arm: Arm) -> list[Job]:
         tuned = {}
         if self.spec.tune:
             best = best_trial(self.trials(arm), self.spec.tuning_goal[1])
@@ -148,17 +191,19 @@ class Jobs:
         """Every job that can be named so far, once: the trials, then seed by seed, so that pairs finish together."""
         arms = self.plan.distinct_arms
         trials = sorted((job for arm in arms for job in self.tuning(arm)), key=lambda job: job.trial or 0)
-        final = sorted(
-            (job for arm in arms for job in self.final(arm)), key=lambda job: self.spec.seeds.index(job.seed)
-        )
+        final = [job for same_seed in zip(*filter(None, map(self.final, arms)), strict=True) for job in same_seed]
         first: dict[str, Job] = {}
         for job in (*trials, *final):
             first.setdefault(job.key, job)
         return list(first.values())
 
     def ready(self) -> list[Job]:
-        """The jobs that lack a result and wait on no other."""
-        return [job for job in self.known() if not self.has_result(job) and not self._waits(job)]
+        """The jobs that need work and wait on no other."""
+        return [job for job in self.known() if not self.is_done(job) and not self._waits(job)]
+
+    def has_jobs_to_come(self) -> bool:
+        """Whether jobs that are not ready yet may become so."""
+        return not all(map(self.is_tuned, self.plan.distinct_arms))
 
     def _waits(self, job: Job) -> bool:
         if self.spec.tune is None or job.trial is None or job.trial < self.spec.tune.opening_trials:

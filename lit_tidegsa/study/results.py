@@ -225,6 +225,10 @@ def _cautions(jobs: Jobs, arms: dict[str, ArmResult], comparisons: list[Comparis
             "so a false verdict is more likely than 5%."
         )
     for name, result in arms.items():
+        if retries := jobs.retries(result.arm):
+            cautions.append(
+                f"{name}: {retries} of its final runs diverged and were trained again, which flatters an unstable arm."
+            )
         if spec.tune and result.best:
             cautions += [
                 f"{name}: the best {edge}, so it may be under-tuned; widen the space or add trials."

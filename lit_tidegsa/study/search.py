@@ -7,17 +7,21 @@ the order in which runs finish, or on restarts.
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.exceptions import StorageInternalError
+from optuna.storages import BaseStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 from scipy.stats import qmc
+from sqlalchemy.exc import SQLAlchemyError
 
 from lit_tidegsa.files import digest
 from lit_tidegsa.schema import alternatives
+from lit_tidegsa.study.claims import Claims, database_error, database_url
 from lit_tidegsa.study.jobs import Job, Trial
 from lit_tidegsa.study.spec import Dimension, Direction, Study, TuneSpec
 from lit_tidegsa.train.config import RunConfig
@@ -25,6 +29,8 @@ from lit_tidegsa.train.tracking import Ending, Run, named_lock, param_text, runs
 
 FORMAT = 1
 _ATTEMPTS = 60
+_LONGEST_NAME = 512
+"""Of a study in a database."""
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -80,13 +86,29 @@ def pruning_step(
 
 
 class Journal:
-    """`mlruns/optuna.journal`: one Optuna study for each arm's tuning, and one for a size's final runs."""
+    """One Optuna study for each arm's tuning, and one for a size's final runs, in PostgreSQL or in `./mlruns`."""
 
-    def __init__(self, study: Study) -> None:
-        self.spec, self.title = study.spec, study.title
+    def __init__(self, study: Study, claims: Claims) -> None:
+        self.spec, self.title, self._claims, self._url = study.spec, study.title, claims, database_url()
+        self._studies: dict[str, optuna.Study] = {}
+        self._storage: BaseStorage
         # Optuna's own lock is a file that a killed process leaves behind. The system releases this one.
-        self._lock = named_lock("journal")
-        self._storage = JournalStorage(JournalFileBackend(str(runs_folder() / "optuna.journal"), self._lock))  # type: ignore[arg-type]
+        self._file_lock = named_lock("journal")
+        with self._alone():  # Launchers that make the tables at the same time would collide.
+            if self._url:
+                url = self._url.replace("postgresql", "postgresql+psycopg", 1)
+                self._storage = RDBStorage(url, {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}})
+            else:
+                backend = JournalFileBackend(str(runs_folder() / "optuna.journal"), self._file_lock)  # type: ignore[arg-type]
+                self._storage = JournalStorage(backend)
+
+    def finished_runs(self, jobs: Iterable[Job]) -> set[str]:
+        """The MLflow runs whose result is in the studies of these jobs."""
+        with self._alone():
+            names = set(map(self._name, jobs)) & set(optuna.get_all_study_names(self._storage))
+            studies = [optuna.load_study(study_name=name, storage=self._storage) for name in names]
+            states = TrialState.COMPLETE, TrialState.PRUNED
+            return {trial.user_attrs.get("run_id", "") for one in studies for trial in one.get_trials(False, states)}
 
     def start(self, job: Job, run_id: str) -> None:
         """Add the job's trial, unless a dead worker left it running."""
@@ -111,21 +133,40 @@ class Journal:
     def _goal(self, job: Job) -> tuple[str, Direction]:
         return (self.spec.metric, self.spec.direction) if job.trial is None else self.spec.tuning_goal
 
-    @contextlib.contextmanager
-    def _opened(self, job: Job, run_id: str, again: bool = True) -> Iterator[tuple[optuna.Study, FrozenTrial]]:
+    def _name(self, job: Job) -> str:
         metric, direction = self._goal(job)
-        params: dict[str, Any] = {"seed": job.seed}
-        distributions: dict[str, BaseDistribution] = {"seed": IntDistribution(0, 2**32 - 1)}
-        name = f"{self.title}/final/{direction} {metric}"
-        if job.trial is not None and self.spec.tune:
-            params, distributions = _encoded(self.spec.tune, job.tuned), _distributions(self.spec.tune)
-            name = f"{self.title}/tune/{job.arm.name}/{job.group}"
-        with self._lock:
+        part = f"final/{direction} {metric}" if job.trial is None else f"tune/{job.arm.name}/{job.group}"
+        name = f"{self.title}/{part}"
+        return f"{name[: _LONGEST_NAME - 17]}/{digest(name)}" if self._url and len(name) > _LONGEST_NAME else name
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        try:
+            with self._claims.locked("journal") if self._url else self._file_lock:
+                yield
+        except (SQLAlchemyError, StorageInternalError) as error:
+            raise database_error(self._url or "", error) from None
+
+    def _study(self, job: Job) -> optuna.Study:
+        name = self._name(job)
+        if name not in self._studies:
             if name in optuna.get_all_study_names(self._storage):
                 study = optuna.load_study(study_name=name, storage=self._storage)
             else:
-                study = optuna.create_study(storage=self._storage, study_name=name, direction=direction)
+                study = optuna.create_study(storage=self._storage, study_name=name, direction=self._goal(job)[1])
+            if "format" not in study.user_attrs:
                 study.set_user_attr("format", FORMAT)
+            self._studies[name] = study
+        return self._studies[name]
+
+    @contextlib.contextmanager
+    def _opened(self, job: Job, run_id: str, again: bool = True) -> Iterator[tuple[optuna.Study, FrozenTrial]]:
+        params: dict[str, Any] = {"seed": job.seed}
+        distributions: dict[str, BaseDistribution] = {"seed": IntDistribution(0, 2**32 - 1)}
+        if job.trial is not None and self.spec.tune:
+            params, distributions = _encoded(self.spec.tune, job.tuned), _distributions(self.spec.tune)
+        with self._alone():
+            study = self._study(job)
             own = [trial for trial in study.get_trials(deepcopy=False) if trial.user_attrs.get("run_id") == run_id]
             if not own or (again and own[-1].state.is_finished()):
                 about = {"arm": job.arm.name, "key": job.key, "run_id": run_id}

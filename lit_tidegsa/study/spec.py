@@ -13,7 +13,7 @@ from lit_tidegsa.yaml_io import read_yaml
 
 Direction = Literal["minimize", "maximize"]
 
-_KEYS_A_SIZE_REPLACES = ("base", "seeds", "baseline", "arms", "tune", "margin")
+_KEYS_A_SIZE_REPLACES = ("base", "seeds", "baseline", "arms", "tune", "margin", "keep_checkpoints", "hang_minutes")
 
 
 def usual_direction(metric: str) -> Direction:
@@ -132,6 +132,8 @@ class StudySpec(Section):
     margin: float | None = bounded(None, above=0)
     baseline: str | None = None
     tune: TuneSpec | None = None
+    keep_checkpoints: Literal["all", "final", "first-seed", "none"] | None = None
+    hang_minutes: float | None = bounded(60.0, above=0)
     sizes: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
     def check(self) -> None:

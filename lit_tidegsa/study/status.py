@@ -1,13 +1,14 @@
 """How far a study has got."""
 
+import contextlib
 from collections import Counter
 
 from lit_tidegsa.data.cache import corpus_key, is_cached, prepare
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.study.jobs import Job, Jobs, stored_jobs
+from lit_tidegsa.study.claims import Claims, open_claims
+from lit_tidegsa.study.jobs import Job, Jobs, claim_name, stored_jobs
 from lit_tidegsa.study.spec import Study
-from lit_tidegsa.study.workers import claim
 from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Store, store_exists
 
 STATES = ("done", "running", "failed", "left")
@@ -16,14 +17,18 @@ STATES = ("done", "running", "failed", "left")
 def count_runs(study: Study) -> tuple[dict[str, Counter[str]], list[str]]:
     """Each arm's runs by state, tuning trials included, and a line for each that failed."""
     jobs, experiment_id = stored_jobs(study, Store() if store_exists() else None, _fingerprint_now)
-    plan = jobs.plan
+    with contextlib.closing(open_claims()) as claims:
+        return _count(jobs, experiment_id, claims)
 
+
+def _count(jobs: Jobs, experiment_id: str, claims: Claims) -> tuple[dict[str, Counter[str]], list[str]]:
+    plan = jobs.plan
     counts: dict[str, Counter[str]] = {}
     failures = []
     for arm in plan.distinct_arms:
         counts[arm.name] = Counter()
         for job in (*jobs.tuning(arm), *jobs.final(arm)):
-            state = _state(jobs, job, experiment_id)
+            state = _state(jobs, job, experiment_id, claims)
             counts[arm.name][state] += 1
             if state == "failed" and (run := jobs.run(job)):
                 failures.append(f"{job.name}: {run.ending}: {run.tags[CAUSE_TAG]}")
@@ -42,16 +47,12 @@ def _fingerprint_now(data: DataConfig, noted: dict[str, str]) -> str | None:
     return noted["fingerprint"]
 
 
-def _state(jobs: Jobs, job: Job, experiment_id: str) -> str:
+def _state(jobs: Jobs, job: Job, experiment_id: str, claims: Claims) -> str:
     run = jobs.run(job)
     if run is None:
         return "left"
-    if run.ending in (Ending.COMPLETED, Ending.PRUNED) or (job.trial is not None and jobs.has_result(job)):
-        return "done"
-    if run.ending not in (None, Ending.STOPPED):
-        return "failed"
-    lock = claim(job, experiment_id)
-    if lock is None:
+    if jobs.is_done(job):
+        return "done" if run.ending == Ending.COMPLETED or job.trial is not None else "failed"
+    if claims.is_taken(claim_name(job, experiment_id)):
         return "running"
-    lock.release()
-    return "left"
+    return "failed" if run.ending == Ending.CRASHED else "left"

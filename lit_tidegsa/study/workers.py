@@ -1,104 +1,142 @@
-"""Running one job in its own process, with its share of the cores or GPUs."""
+"""The processes that do one job: starting its ranks, watching them, and saying why they failed."""
 
-import os
-import subprocess
-import sys
-from dataclasses import dataclass
+import contextlib
+import re
+import signal
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
-import filelock
-import torch
-
-from lit_tidegsa.errors import UserError
+from lit_tidegsa.study.children import Child, Children
+from lit_tidegsa.study.claims import STORAGE_VARIABLE
+from lit_tidegsa.study.forkserver import SERVER_PID
 from lit_tidegsa.study.jobs import Job
-from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.study.machine import Share
 from lit_tidegsa.train.identity import settings_key
 from lit_tidegsa.train.processes import EXPECTED_VARIABLE, PARENT_VARIABLE, RUN_VARIABLE
-from lit_tidegsa.train.tracking import last_checkpoint, named_lock, run_folder
+from lit_tidegsa.train.tracking import last_checkpoint, run_folder, without_passwords
 from lit_tidegsa.yaml_io import dump_yaml
 
-_INHERITED_RANK = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
-
-@dataclass(frozen=True)
-class Share:
-    """One worker's part of the machine."""
-
-    cores: int
-    gpus: tuple[str, ...]
-
-    def environment(self, config: RunConfig) -> dict[str, str]:
-        on_gpu = self.gpus and config.trainer.accelerator != "cpu"
-        ranks = config.trainer.device_count or (len(self.gpus) if on_gpu else 1)
-        asked = os.environ.get("OMP_NUM_THREADS", "")
-        threads = str(max(1, min(self.cores // ranks, int(asked) if asked.isdecimal() else self.cores)))
-        environment = {key: value for key, value in os.environ.items() if key not in _INHERITED_RANK}
-        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
-        if self.gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
-        if "SLURM_NTASKS" in environment:  # Otherwise Lightning waits for srun to start the other ranks.
-            environment["SLURM_JOB_NAME"] = "interactive"
-        return environment
-
-
-def visible_gpus() -> list[str]:
-    count, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in chosen.split(",")][:count] if chosen else list(map(str, range(count)))
-
-
-def share_out(workers: int, configs: list[RunConfig], gpus: list[str]) -> list[Share]:
-    """Equal shares, each enough for any of `configs`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    each = len(gpus) // workers
-    for trainer in (config.trainer for config in configs):
-        on_gpu = trainer.accelerator in ("gpu", "cuda") or (trainer.accelerator == "auto" and gpus)
-        if trainer.num_nodes > 1:
-            raise UserError("trainer.num_nodes: a sweep runs on one machine; set it to 1")
-        if isinstance(trainer.devices, tuple) or "," in str(trainer.devices):
-            raise UserError("trainer.devices: in a sweep, give a count, and choose the GPUs by CUDA_VISIBLE_DEVICES")
-        if on_gpu and each < (trainer.device_count or 1):
-            raise UserError(
-                f"{workers} workers with {trainer.device_count or 1} GPUs each need more than the {len(gpus)} here; "
-                "lower --workers or trainer.devices, or set trainer.accelerator to cpu"
-            )
-    return [Share(max(1, cores // workers), tuple(gpus[index * each : (index + 1) * each])) for index in range(workers)]
-
-
-def claim(job: Job, experiment_id: str) -> filelock.BaseFileLock | None:
-    """The job's lock, or None if another sweep holds it."""
-    lock = named_lock(f"{experiment_id}-{job.key}")
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        return None
-    return lock
+_GRACE_SECONDS = 30.0
+"""How long the other ranks may go on after one has failed, or after rank 0 has ended."""
+_STACK_SECONDS = 1.0
+_TAIL_BYTES = 8000
 
 
 class Worker:
-    """`lightning fit` on a job's resolved config, from its checkpoint if it has one."""
+    """A `tidegsa` command for one MLflow run, as one process a rank."""
 
-    def __init__(
-        self, job: Job, run_id: str, fingerprint: str | None, share: Share, lock: filelock.BaseFileLock
-    ) -> None:
-        self.job, self.run_id, self.share, self.lock = job, run_id, share, lock
-        self.pruned_at: int | None = None
-        folder, config = run_folder(run_id), job.config
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.yaml").write_text(dump_yaml(config.to_dict()), encoding="utf-8")
-        command = [sys.executable, "-m", "lit_tidegsa", "fit", "--config", str(folder / "config.yaml")]
-        if last_checkpoint(run_id).exists():
-            command += ["--ckpt_path", str(last_checkpoint(run_id))]
-        environment = share.environment(config) | {RUN_VARIABLE: run_id, PARENT_VARIABLE: str(os.getpid())}
-        environment[EXPECTED_VARIABLE] = f"{settings_key(config)} {fingerprint}"
-        with self.log_path.open("ab") as output:
-            # In its own session, Ctrl-C reaches it only through the sweep.
-            self.process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
+    def __init__(self, job: Job, run_id: str, share: Share, children: Children) -> None:
+        self.job, self.run_id, self.share, self._children = job, run_id, share, children
+        self.folder = run_folder(run_id)
+        self.ranks: list[Child] = []
+        self._log_starts: dict[Path, int] = {}
+        self._killed: list[Child] = []
+        self._oom_kills = _oom_kills()
+        self._written: object = None
+        self._written_at = time.monotonic()
+        self._hung_minutes: float | None = None
+
+    def start(self, arguments: list[str], log_name: str, ranks: int, variables: Mapping[str, str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for rank in range(ranks):
+            path = self.folder / (f"{log_name}.rank{rank}.log" if rank else f"{log_name}.log")
+            path.touch()
+            self._log_starts[path] = path.stat().st_size
+            environment = self.share.environment(rank, ranks) | dict(variables) | {PARENT_VARIABLE: SERVER_PID}
+            environment.pop(STORAGE_VARIABLE, None)
+            self.ranks.append(self._children.start(["lit_tidegsa", *arguments], environment, path))
+        self._written_at = time.monotonic()
+
+    def train(self, fingerprint: str | None) -> None:
+        """`lightning fit` on the job's resolved config, from its checkpoint if it has one."""
+        config, path = self.job.config, self.folder / "config.yaml"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(dump_yaml(config.to_dict()), encoding="utf-8")
+        arguments = ["fit", "--config", str(path)]
+        if last_checkpoint(self.run_id).exists():
+            arguments += ["--ckpt_path", str(last_checkpoint(self.run_id))]
+        variables = {RUN_VARIABLE: self.run_id, EXPECTED_VARIABLE: f"{settings_key(config)} {fingerprint}"}
+        self.start(arguments, "output", self.share.ranks, variables)
 
     @property
-    def log_path(self) -> Path:
-        return run_folder(self.run_id) / "output.log"
+    def ended(self) -> bool:
+        return all(rank.code is not None for rank in self.ranks)
 
-    def last_words(self, lines: int = 1) -> str:
-        return "\n".join(self.log_path.read_text(errors="replace").strip().splitlines()[-lines:])
+    @property
+    def code(self) -> int | None:
+        return self.ranks[0].code
+
+    def stop(self) -> None:
+        """Rank 0 tells the others, and saves a checkpoint."""
+        self._children.signal(self.ranks[0], signal.SIGTERM)
+
+    def watch(self, hang_minutes: float | None) -> None:
+        """Kill ranks that wait for one that is gone, and all of them once they have written nothing for too long."""
+        now, first = time.monotonic(), self.ranks[0]
+        gone = [rank for rank in self.ranks if _failed(rank) or (rank is first and rank.code is not None)]
+        if _failed(first) or any(now - rank.ended_at > _GRACE_SECONDS for rank in gone):
+            self._kill()
+        if (written := self._files()) != self._written:
+            self._written, self._written_at = written, now
+        elif hang_minutes and now - self._written_at > 60 * hang_minutes and not self.ended:
+            self._hung_minutes = hang_minutes
+            for rank in self.ranks:  # Each writes its stack to its log.
+                self._children.signal(rank, signal.SIGUSR1)
+            time.sleep(_STACK_SECONDS)
+            self._kill()
+
+    @property
+    def culprit(self) -> Child:
+        """The rank that failed first. The others then fail too, in a collective."""
+        failed = [rank for rank in self.ranks if _failed(rank) and rank not in self._killed]
+        return min(failed, key=lambda rank: ((rank.code or 0) > 0, rank.ended_at), default=self.ranks[0])
+
+    @property
+    def knows_better(self) -> bool:
+        """Whether `cause` says more than rank 0 could record itself."""
+        return self._hung_minutes is not None or self.culprit is not self.ranks[0]
+
+    @property
+    def cause(self) -> str:
+        if self._hung_minutes is not None:
+            return f"hung: it wrote nothing for {self._hung_minutes:g} minutes (hang_minutes), and was killed"
+        rank = self.culprit
+        code, who = rank.code or 0, f"rank {self.ranks.index(rank)}: " if len(self.ranks) > 1 else ""
+        if code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            return f"{who}out of memory: killed by SIGKILL, as the kernel was killing processes to free memory"
+        if code < 0:
+            return f"{who}killed by signal {-code}"
+        with rank.log_path.open("rb") as file:
+            file.seek(max(self._log_starts[rank.log_path], rank.log_path.stat().st_size - _TAIL_BYTES))
+            tail = without_passwords(file.read().decode(errors="replace").strip())
+        errors = re.split("(?m)^error: ", tail)
+        if code == 2 and len(errors) > 1:
+            return who + errors[-1]
+        last = tail.rpartition("\n")[2]
+        return f"{who}exit code {code}: {last}"
+
+    def _kill(self) -> None:
+        for rank in self.ranks:
+            if rank.code is None:
+                self._killed.append(rank)
+                self._children.signal(rank, signal.SIGKILL)
+
+    def _files(self) -> object:
+        """A run that is alive adds to its metrics, its checkpoint or its output."""
+        with contextlib.suppress(OSError):
+            return {path.name: (status := path.stat()).st_mtime_ns + status.st_size for path in self.folder.iterdir()}
+        return None
+
+
+def _failed(rank: Child) -> bool:
+    """Ranks that stop or diverge do so together, with other codes."""
+    return rank.code is not None and (rank.code < 0 or rank.code in (1, 2))
+
+
+def _oom_kills() -> int:
+    """How many processes Linux has killed for want of memory, on the machine or in a control group."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0

@@ -1,11 +1,10 @@
 """The launcher's decisions, on real training and real stores. Each run is called in this process, for speed."""
 
-import os
+import argparse
+import math
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import optuna
 import pytest
@@ -15,57 +14,15 @@ from scipy import stats
 
 from lit_tidegsa.data.batches import TrainingBatches
 from lit_tidegsa.errors import StoreError, UserError
-from lit_tidegsa.study import workers
-from lit_tidegsa.train.command import main as train
-from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.processes import PARENT_VARIABLE, RUN_VARIABLE
+from lit_tidegsa.study import commands
+from lit_tidegsa.study.flags import add_sweep_flags
+from lit_tidegsa.study.ledger import Ledger
+from lit_tidegsa.train.module import LanguageModel
+from lit_tidegsa.train.tracking import Ending
 
 ARMS = {"dense": {}, "tide": {"set": {"model.arch.tide.banks": 2}}}
 CONTROL = {"match": {"arm": "tide", "equal": "params", "vary": "model.arch.mlp_hidden"}}
 LR = "model.optim.lr"
-
-
-@pytest.fixture
-def sweep(project, monkeypatch):
-    """Writes a study, sweeps it, and returns the names of the runs that were trained."""
-    started = []
-
-    def popen(command, env, stdout, **_):
-        del env[PARENT_VARIABLE]
-        started.append(env[RUN_VARIABLE])
-        with mock.patch.dict(os.environ, env):
-            try:
-                code = train("fit", command[command.index("fit") + 1 :])
-            except UserError as error:
-                stdout.write(f"error: {error}".encode())
-                code = error.exit_code
-            except RuntimeError:
-                code = 1
-        return SimpleNamespace(returncode=code, **dict.fromkeys(("poll", "wait", "terminate", "kill"), lambda: code))
-
-    monkeypatch.setattr(workers, "subprocess", SimpleNamespace(Popen=popen, DEVNULL=None))
-    monkeypatch.setattr("lit_tidegsa.study.report.publish.publish", lambda study: None)
-
-    def run(arms=ARMS, code=0, flags=(), **more):
-        content = {"name": "trial", "base": "tiny.yaml", "seeds": [0, 1], "arms": arms, **more}
-        started.clear()
-        outcome = project("sweep", project.write("study.yaml", yaml.safe_dump(content, sort_keys=False)), *flags)
-        assert outcome.code == code, outcome.err
-        return [project.store.run(run_id).tags["mlflow.runName"] for run_id in started]
-
-    return run
-
-
-def report(project, **options):
-    from lit_tidegsa.study.results import gather
-    from lit_tidegsa.study.spec import read_study
-
-    results = gather(read_study(Path("study.yaml"), options.pop("size", None)), project.store, **options)
-    return results and results.to_json()
-
-
-def status(project):
-    return project("status", "study.yaml").out.splitlines()[0].partition(": ")[2]
 
 
 def journal():
@@ -73,9 +30,9 @@ def journal():
     return {name: optuna.load_study(study_name=name, storage=storage) for name in optuna.get_all_study_names(storage)}
 
 
-def test_a_study_reports_what_single_fits_give(project, sweep):
+def test_a_study_reports_what_single_fits_give(project, study, sweep):
     assert len(sweep(ARMS | {"wide": CONTROL}, seeds=[0, 1, 2])) == 9
-    found = report(project)
+    found = study.report()
     losses = {name: list(arm["values"].values()) for name, arm in found["arms"].items()}
     assert project.fit("--model.arch.tide.banks=2", "--seed_everything=1").metrics["test/loss"] == losses["tide"][1]
 
@@ -92,25 +49,25 @@ def test_a_study_reports_what_single_fits_give(project, sweep):
     assert matched["cost_ratios"]["params"] == pytest.approx(1, abs=0.01) and matched["matched_on"] == ("params",)
     assert found["cautions"] == []
 
-    (trials,) = (study.trials for study in journal().values())
+    (trials,) = (one.trials for one in journal().values())
     assert sorted(trial.value for trial in trials) == sorted(sum(losses.values(), []))  # noqa: RUF017
     runs = {run.id: run for run in project.runs("trial")}
     for run in (run for run in runs.values() if run.tags["role"] == "final"):
         assert runs[run.tags["mlflow.parentRunId"]].tags["mlflow.runName"] == run.params["arm"]
 
-    assert report(project, metric="val/bpb")["arms"]["tide"]["mean"] != found["arms"]["tide"]["mean"]
+    assert study.report(metric="val/bpb")["arms"]["tide"]["mean"] != found["arms"]["tide"]["mean"]
     with pytest.raises(UserError, match="Did you mean test/bpb"):
-        report(project, metric="test/bbp")
+        study.report(metric="test/bbp")
     for path in ("mlruns/checkpoints", "mlruns/artifacts", "../cache"):
         shutil.rmtree(path)
     for path in ("corpus.jsonl", "mlruns/optuna.journal"):
         Path(path).unlink()
-    assert report(project) == found and status(project) == "9 done, 0 running, 0 failed, 0 left"
+    assert study.report() == found and study.status == "9 done, 0 running, 0 failed, 0 left"
 
 
-def test_only_what_is_missing_runs_and_an_edit_never_meets_old_results(project, sweep):
+def test_only_what_is_missing_runs_and_an_edit_never_meets_old_results(project, study, sweep):
     assert sweep() == ["dense seed 0", "tide seed 0", "dense seed 1", "tide seed 1"]
-    first = report(project)
+    first = study.report()
     shutil.copy("corpus.jsonl", "moved.jsonl")
     assert (
         sweep() == sweep(set={"data.micro_batch_size": 2, "data.source": "moved.jsonl", "model.arch.window": 3}) == []
@@ -118,22 +75,22 @@ def test_only_what_is_missing_runs_and_an_edit_never_meets_old_results(project, 
     assert sweep({"dense": {}, "renamed": ARMS["tide"], "copy": {"set": {"model.arch.mlp_hidden": 40}}}) == []
 
     assert sweep(seeds=[0, 1, 2]) == ["dense seed 2", "tide seed 2"]
-    assert "Seeds were added" in report(project)["cautions"][0]
+    assert "Seeds were added" in study.report()["cautions"][0]
     assert sweep(ARMS | {"tide": {"set": {"model.arch.tide.banks": 3}}}) == ["tide seed 0", "tide seed 1"]
-    assert report(project)["arms"]["tide"]["values"] != first["arms"]["tide"]["values"]
-    assert sweep() == [] and report(project)["comparisons"] == first["comparisons"]
+    assert study.report()["arms"]["tide"]["values"] != first["arms"]["tide"]["values"]
+    assert sweep() == [] and study.report()["comparisons"] == first["comparisons"]
 
     project.client.delete_run(first["arms"]["tide"]["run_ids"]["1"])
-    assert status(project) == "3 done, 0 running, 0 failed, 1 left"
-    assert "1 of 2 seeds" in report(project)["comparisons"][0]["reason"]
+    assert study.status == "3 done, 0 running, 0 failed, 1 left"
+    assert "1 of 2 seeds" in study.report()["comparisons"][0]["reason"]
     assert sweep() == ["tide seed 1"]
 
     project.write("corpus.jsonl", Path("corpus.jsonl").read_text().replace("a", "b"))
-    assert status(project) == "0 done, 0 running, 0 failed, 4 left"
-    assert len(sweep()) == 4 and report(project)["arms"]["dense"]["values"] != first["arms"]["dense"]["values"]
+    assert study.status == "0 done, 0 running, 0 failed, 4 left"
+    assert len(sweep()) == 4 and study.report()["arms"]["dense"]["values"] != first["arms"]["dense"]["values"]
 
 
-def test_editing_a_users_mixer_runs_its_arm_again(project, sweep, monkeypatch):
+def test_editing_a_users_mixer_runs_its_arm_again(project, study, sweep, monkeypatch):
     code = "from lit_tidegsa.nn.mixers.attention import Attention\nclass Mine(Attention):\n    SCALE = 1\n"
     arms = {"mine": {"set": {"model.arch.mixers": ["edited_mixer.Mine"]}}}
     for text, runs in [(code, 1), (f"# A comment.\n{code}", 0), (code.replace("1", "22"), 1)]:
@@ -142,7 +99,7 @@ def test_editing_a_users_mixer_runs_its_arm_again(project, sweep, monkeypatch):
         assert len(sweep(arms, seeds=[0])) == runs
 
 
-def test_data_that_change_during_a_sweep_stop_it(project, sweep, monkeypatch):
+def test_data_that_change_during_a_sweep_stop_it(project, study, sweep, monkeypatch):
     get = TrainingBatches.get
 
     def edit(*arguments):
@@ -151,46 +108,44 @@ def test_data_that_change_during_a_sweep_stop_it(project, sweep, monkeypatch):
 
     monkeypatch.setattr(TrainingBatches, "get", edit)
     sweep({"dense": {}}, code=2)
-    assert list(report(project)["arms"]["dense"]["values"]) == ["0"]
+    assert list(study.report()["arms"]["dense"]["values"]) == ["0"]
 
 
-def test_other_seeds_and_other_code_are_cautioned(project, sweep, monkeypatch):
+def test_other_seeds_and_other_code_are_cautioned(project, study, sweep, monkeypatch):
     sweep({"dense": {}}, seeds=[0])
     sweep({"dense": {}}, seeds=[7])
     monkeypatch.setattr("lit_tidegsa.study.results.code_digest", lambda: "edited")
-    code, seeds = report(project)["cautions"]
+    code, seeds = study.report()["cautions"]
     assert "other code than is installed" in code and "they were [0]" in seeds
 
 
-def test_copies_of_an_arm_do_not_weigh_on_the_correction(project, sweep):
+def test_copies_of_an_arm_do_not_weigh_on_the_correction(project, study, sweep):
     assert len(sweep(ARMS | {"dense-again": {}, "tide-again": ARMS["tide"]})) == 4
-    tide, dense_again, tide_again = report(project)["comparisons"]
+    tide, dense_again, tide_again = study.report()["comparisons"]
     assert tide["p_adjusted"] == tide["p"] == tide_again["p_adjusted"]
     assert (dense_again["diff"], dense_again["verdict"]) == (0, "inconclusive")
 
 
-def test_arms_scored_on_different_text_are_not_compared(project, sweep):
+def test_arms_scored_on_different_text_are_not_compared(project, study, sweep):
     sweep({"a": {}, "b": {"set": {"data.batch_size": 10}}}, set={"trainer.limit_test_batches": 1})
-    (comparison,) = report(project)["comparisons"]
+    (comparison,) = study.report()["comparisons"]
     assert comparison["ci"] is None and "different parts" in comparison["reason"]
 
 
-def test_the_launcher_waits_out_a_store_that_is_down(project, sweep, monkeypatch):
-    from lit_tidegsa.study.sweep import Sweep
-
-    for name in ("_start", "_enter_in_journal"):
-        real, failures = getattr(Sweep, name), [StoreError("down")]
+def test_the_launcher_waits_out_a_store_that_is_down(project, study, sweep, monkeypatch):
+    for name in ("begin", "end", "enter_in_journal"):
+        real, failures = getattr(Ledger, name), [StoreError("down")]
 
         def flaky(*arguments, real=real, failures=failures):
             if failures:
                 raise failures.pop()
             return real(*arguments)
 
-        monkeypatch.setattr(Sweep, name, flaky)
+        monkeypatch.setattr(Ledger, name, flaky)
     assert sweep({"dense": {}}) == ["dense seed 0", "dense seed 1"]
 
 
-def test_a_crash_is_tried_again_from_its_checkpoint_and_a_divergence_is_a_result(project, sweep, monkeypatch):
+def test_a_crash_is_tried_again_from_its_checkpoint_and_a_divergence_is_a_result(project, study, sweep, monkeypatch):
     get = TrainingBatches.get
 
     def fail_on_seed_1(batches, step, *place):
@@ -202,18 +157,18 @@ def test_a_crash_is_tried_again_from_its_checkpoint_and_a_divergence_is_a_result
     with monkeypatch.context() as patch:
         patch.setattr(TrainingBatches, "get", fail_on_seed_1)
         assert len(sweep(arms, code=1)) == 4
-    assert status(project) == "1 done, 0 running, 3 failed, 0 left"
+    assert study.status == "1 done, 0 running, 3 failed, 0 left"
     assert "dense seed 1: crashed: RuntimeError: out of memory" in project("status", "study.yaml").out
-    assert [arm["failed"] for arm in report(project)["arms"].values()] == [[1], [0, 1]]
+    assert [arm["failed"] for arm in study.report()["arms"].values()] == [[1], [0, 1]]
 
     assert sweep(arms) == ["dense seed 1"]
-    found = report(project)
+    found = study.report()
     assert found["arms"]["dense"]["values"]["1"] == project.fit("--seed_everything=1").metrics["test/loss"]
     assert (found["comparisons"][0]["verdict"], found["arms"]["wild"]["mean"]) == ("inconclusive", None)
     assert "failed or diverged" in found["comparisons"][0]["reason"]
 
 
-def test_each_arm_is_tuned_alike_on_validation_and_a_seed_of_its_own(project, sweep):
+def test_each_arm_is_tuned_alike_on_validation_and_a_seed_of_its_own(project, study, sweep):
     tune = {"trials": 3, "space": {LR: {"choices": [1e-4, 1e-2, 1e30]}}}
     assert len(sweep(tune=tune)) == 10
     runs = project.runs("trial")
@@ -224,24 +179,24 @@ def test_each_arm_is_tuned_alike_on_validation_and_a_seed_of_its_own(project, sw
         assert not any("test/loss" in run.metrics for run in trials)
         best = min(trials[:2], key=lambda run: run.metrics["val/loss"]).params[LR]
         assert {run.params[LR] for run in runs if (run.tags["role"], run.tags["arm"]) == ("final", arm)} == {best}
-        (study,) = (study for name, study in journal().items() if f"/tune/{arm}/" in name)
-        assert (len(study.trials), study.best_params) == (3, {LR: best})
-    assert status(project) == "10 done, 0 running, 0 failed, 0 left"
+        (search,) = (one for name, one in journal().items() if f"/tune/{arm}/" in name)
+        assert (len(search.trials), search.best_params) == (3, {LR: best})
+    assert study.status == "10 done, 0 running, 0 failed, 0 left"
     assert sweep(tune=tune) == []
 
     # A new space is tuned afresh. Its winner is the old one, whose final runs stand.
     tune["space"][LR]["choices"] = [1e-3, 1e-2]
     assert sweep(tune=tune) == ["dense trial 0", "tide trial 0", "dense trial 1", "tide trial 1"]
-    assert "upper edge" in report(project)["cautions"][0]
+    assert "upper edge" in study.report()["cautions"][0]
 
 
-def test_an_arm_whose_every_trial_diverges_fails_alone(project, sweep):
+def test_an_arm_whose_every_trial_diverges_fails_alone(project, study, sweep):
     assert sweep({"dense": {}}, tune={"space": {LR: {"choices": [1e30]}}}) == ["dense trial 0"]
-    assert report(project)["arms"]["dense"]["failed"] == [0, 1]
-    assert status(project) == "1 done, 0 running, 2 failed, 0 left"
+    assert study.report()["arms"]["dense"]["failed"] == [0, 1]
+    assert study.status == "1 done, 0 running, 2 failed, 0 left"
 
 
-def test_tuning_does_not_depend_on_the_workers(project, sweep):
+def test_tuning_does_not_depend_on_the_workers(project, study, sweep):
     tune = {"trials": 4, "prune": True, "space": {LR: {"low": 1e-4, "high": 0.3, "log": True}}}
     tried = []
     for name, count in [("one", 1), ("three", 3)]:
@@ -250,7 +205,7 @@ def test_tuning_does_not_depend_on_the_workers(project, sweep):
     assert tried[0] == tried[1] and len(tried[0]) == 5
 
 
-def test_runs_that_differ_in_data_or_precision_are_flagged(project, sweep):
+def test_runs_that_differ_in_data_or_precision_are_flagged(project, study, sweep):
     sweep(
         {
             "dense": {},
@@ -259,28 +214,28 @@ def test_runs_that_differ_in_data_or_precision_are_flagged(project, sweep):
         },
         seeds=[0],
     )
-    found = report(project)
+    found = study.report()
     assert [one["differs_in"] for one in found["comparisons"]] == [("data", "tokenizer"), ("precision",)]
     assert len(found["cautions"]) == 3 and "one seed" in found["comparisons"][0]["reason"]
 
 
-def test_sizes_keep_their_own_results(project, sweep):
+def test_sizes_keep_their_own_results(project, study, sweep):
     sizes = {"short": {"trainer.max_steps": 2}, "long": {"trainer.max_steps": 4}}
     assert sweep({"dense": {}}, seeds=[0], sizes=sizes) == ["dense seed 0 (short)"]
-    assert report(project, size="long") is None
+    assert study.report(size="long") is None
     assert sweep({"dense": {}}, seeds=[0], sizes=sizes, flags=["--size", "short", "--size", "long"]) == [
         "dense seed 0 (long)"
     ]
-    assert report(project, size="long")["arms"]["dense"]["mean"] < report(project)["arms"]["dense"]["mean"]
+    assert study.report(size="long")["arms"]["dense"]["mean"] < study.report()["arms"]["dense"]["mean"]
 
 
-def test_extending_a_studys_checkpoint_by_hand_leaves_its_result(project, sweep):
+def test_extending_a_studys_checkpoint_by_hand_leaves_its_result(project, study, sweep):
     sweep({"dense": {}}, seeds=[0])
-    before = report(project)
+    before = study.report()
     run = project.store.run(before["arms"]["dense"]["run_ids"]["0"])
     assert project("fit", "--ckpt_path", project.checkpoint(run), "--trainer.max_steps=12").code == 0
     assert project.runs("trial")[-1].tags["tidegsa.checkpoint_run"] == run.id
-    assert report(project) == before
+    assert study.report() == before
 
 
 @pytest.mark.parametrize(
@@ -297,15 +252,62 @@ def test_a_mistake_in_the_last_arm_stops_the_sweep_before_any_training(project, 
     assert words in project.refused("sweep", "study.yaml")
 
 
-def test_workers_get_equal_shares_of_the_cores_and_the_visible_gpus(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "9,8,7,6,5,4,3,2")
-    monkeypatch.setenv("MASTER_PORT", "1234")
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    config = RunConfig.from_dict({"trainer.devices": 2})
-    environments = [share.environment(config) for share in workers.share_out(4, [config], workers.visible_gpus())]
-    assert [one["CUDA_VISIBLE_DEVICES"] for one in environments] == ["9,8", "7,6", "5,4", "3,2"]
-    assert all(one["OMP_NUM_THREADS"] == "4" and "MASTER_PORT" not in one for one in environments)
-    with pytest.raises(UserError, match="5 workers with 2 GPUs each"):
-        workers.share_out(5, [config], workers.visible_gpus())
+def flagged(*flags):
+    parser = argparse.ArgumentParser()
+    add_sweep_flags(parser)
+    return commands.sweep(parser.parse_args(flags, argparse.Namespace(study=Path("study.yaml"), size=None, workers=1)))
+
+
+def test_a_run_that_diverged_can_be_trained_anew_and_the_report_says_so(project, study, sweep, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(LanguageModel, "summed", lambda _, value: value * math.nan)
+        sweep({"dense": {}}, seeds=[0])
+    (diverged,) = study.runs
+    assert diverged.ending == "diverged" and sweep({"dense": {}}, seeds=[0]) == []
+
+    assert flagged("--retry-diverged") == 0
+    (run,), found = study.runs, study.report()
+    assert found["arms"]["dense"]["run_ids"] == {"0": run.id} and project.store.run(diverged.id).ending == "diverged"
+    assert "1 of its final runs diverged and were trained again" in found["cautions"][0]
+
+
+def test_a_cut_checkpoint_fails_its_run_alone_and_is_named(project, study, sweep):
+    sweep({"dense": {}}, seeds=[0])
+    (run,) = study.runs
+    project.store.end(run.id, Ending.STOPPED)
+    project.checkpoint(run).write_bytes(project.checkpoint(run).read_bytes()[:999])
+    assert sweep({"dense": {}}, code=1) == ["dense seed 0", "dense seed 1"]
+    assert study.status == "1 done, 0 running, 1 failed, 0 left"
+    assert "last.ckpt" in study.runs[0].tags["tidegsa.cause"]
+
+
+def test_checkpoints_are_pruned_as_the_study_says(project, study, sweep):
+    def kept():
+        return [run.tags["mlflow.runName"] for run in study.runs if project.checkpoint(run).exists()]
+
+    arms, tune = {"dense": {}}, {"space": {LR: {"choices": [1e-3, 1e-2]}}}
+    sweep(arms, tune=tune, keep_checkpoints="all")
+    assert len(kept()) == 4
+    project.client.delete_tag(study.runs[0].id, "tidegsa.attempts")  # As the first release left its runs.
+    assert sweep(arms, tune=tune) == [] and "keep_checkpoints: all" in sweep.outcome.err
+    assert kept() == ["dense trial 0", "dense seed 0", "dense seed 1"]
+    assert sweep(arms, tune=tune, keep_checkpoints="first-seed") == [] and kept() == ["dense seed 0"]
+    assert sweep(arms, tune=tune, keep_checkpoints="none", seeds=[0, 2]) == ["dense seed 2"] and kept() == []
+
+
+def test_a_trial_is_pruned_even_if_its_launcher_died_before_it_could_see(project, study, sweep, monkeypatch):
+    tune = {"trials": 3, "prune": True, "space": {LR: {"low": 1e-4, "high": 0.3, "log": True}}}
+    monkeypatch.setattr("lit_tidegsa.study.search.pruning_step", lambda *_: 4)
+    end = Ledger.end
+
+    def die_at_the_last_trial(ledger, worker):
+        if worker.job.trial == 2:
+            raise KeyboardInterrupt
+        end(ledger, worker)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "end", die_at_the_last_trial)
+        sweep({"dense": {}}, seeds=[0], tune=tune, code=130)
+    assert study.runs[2].ending == "completed" and study.status == "2 done, 0 running, 0 failed, 2 left"
+    assert sweep({"dense": {}}, seeds=[0], tune=tune) == ["dense trial 2", "dense seed 0"]
+    assert study.runs[2].ending == "pruned"

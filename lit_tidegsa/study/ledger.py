@@ -1,0 +1,137 @@
+"""What a launcher writes about its jobs, in MLflow and in Optuna."""
+
+import dataclasses
+import json
+import signal
+import socket
+
+from lit_tidegsa.console import log
+from lit_tidegsa.study import search
+from lit_tidegsa.study.checks import check_objects, prepare_data
+from lit_tidegsa.study.claims import Claims
+from lit_tidegsa.study.jobs import (
+    ATTEMPTS_TAG,
+    GROUP_TAG,
+    HOST_TAG,
+    RETRIED_TAG,
+    ROLE_TAG,
+    SEEDS_TAG,
+    TUNED_TAG,
+    UNJUDGED_TAG,
+    Job,
+    Jobs,
+    Trial,
+    attempts,
+)
+from lit_tidegsa.study.plan import Plan
+from lit_tidegsa.study.workers import Worker
+from lit_tidegsa.train.tracking import PARENT_TAG, STUDY_KEY_TAG, Ending, Run, Store, last_checkpoint
+
+_PRUNED_AT_TAG = "tidegsa.pruned_at"
+
+
+class Ledger:
+    def __init__(self, plan: Plan, claims: Claims) -> None:
+        self.plan, self.spec, self.claims = plan, plan.study.spec, claims
+        notes = prepare_data(plan)
+        check_objects(plan)
+        self.store = Store()
+        self.experiment = self.store.experiment(self.spec.name)
+        for tag, note in notes.items():
+            self.store.tag_experiment(self.experiment, tag, json.dumps(note))
+        fingerprints = {tag: str(note["fingerprint"]) for tag, note in notes.items()}
+        self.jobs = Jobs(plan, fingerprints, self.store.runs(self.experiment))
+        self.journal = search.Journal(plan.study, claims)
+
+    def refresh(self, job: Job) -> Run | None:
+        """Take in what other launchers, and the job's own processes, have recorded."""
+        self.jobs.replace(job, self.store.runs(self.experiment, job.key))
+        return self.jobs.run(job)
+
+    def begin(self, job: Job) -> tuple[Job, str]:
+        """The job with its tuned settings, and its run, which is made if need be."""
+        run = self.jobs.run(job)
+        if run is not None:
+            job = dataclasses.replace(job, tuned=json.loads(run.tags[TUNED_TAG]))
+            if not last_checkpoint(run.id).exists() and run.tags.get(HOST_TAG) not in (None, socket.gethostname()):
+                log.warning(f"{job.name} starts over: this machine sees no checkpoint from {run.tags[HOST_TAG]}")
+        elif job.trial is not None and self.spec.tune:
+            tuned = search.propose(self.spec.tune, self.spec.tuning_goal[1], job.trial, self._earlier(job))
+            job = dataclasses.replace(job, tuned=tuned)
+        run_id = run.id if run else self.new_run(job)
+        tags = {ATTEMPTS_TAG: str(attempts(run) + 1), HOST_TAG: socket.gethostname()}
+        tags |= {UNJUDGED_TAG: "true"} if self._is_prunable(job) else {}
+        params = {} if run and "seed" in run.params else self._labels(job) | {"seed": job.seed}
+        self.store.begin(run_id)
+        self.store.log(run_id, params, tags)
+        self.journal.start(job, run_id)
+        return job, run_id
+
+    def new_run(self, job: Job) -> str:
+        labels = self._labels(job)
+        suffix = f" ({labels['size']})" if "size" in labels else ""
+        with self.claims.locked("parents"):
+            parents = self.store.runs(self.experiment, job.group)
+            tags = labels | {ROLE_TAG: "arm", STUDY_KEY_TAG: job.group}
+            parent = (
+                parents[0].id if parents else self.store.new_folder_run(self.experiment, job.arm.name + suffix, tags)
+            )
+        tags = labels | {
+            ROLE_TAG: "final" if job.trial is None else "tuning",
+            "seed": str(job.seed),
+            STUDY_KEY_TAG: job.key,
+            GROUP_TAG: job.group,
+            PARENT_TAG: parent,
+            TUNED_TAG: json.dumps(job.tuned),
+            SEEDS_TAG: json.dumps(sorted(self.spec.seeds)),
+        }
+        return self.store.new_run(self.experiment, job.name + suffix, tags)
+
+    def end(self, worker: Worker) -> None:
+        """Record how the training ended, where the run could not say so itself."""
+        job, run = worker.job, self.store.run(worker.run_id)
+        if run is None:
+            return
+        if (step := self.pruning_step(job, run.id)) is not None:
+            self.store.log(run.id, tags={_PRUNED_AT_TAG: str(step)})
+            self.store.end(run.id, Ending.PRUNED, f"behind the median of earlier trials at step {step}")
+        elif run.ending is None or (run.ending == Ending.CRASHED and worker.knows_better):
+            stopped = worker.culprit.code == -signal.SIGTERM
+            self.store.end(run.id, Ending.STOPPED if stopped else Ending.CRASHED, worker.cause)
+        if self._is_prunable(job):
+            self.store.log(run.id, tags={UNJUDGED_TAG: "false"})
+
+    def set_aside_diverged(self) -> None:
+        """Each final run that diverged stays in MLflow, but no longer stands for its job."""
+        for job in self.jobs.known():
+            if job.trial is None and (run := self.jobs.run(job)) and run.ending == Ending.DIVERGED:
+                self.store.log(run.id, tags={RETRIED_TAG: job.key, STUDY_KEY_TAG: run.id, ROLE_TAG: "retried"})
+                self.refresh(job)
+
+    def enter_in_journal(self, job: Job) -> None:
+        run = self.jobs.run(job)
+        if run is not None and (self.jobs.has_result(job) or run.ending == Ending.CRASHED):
+            self.journal.finish(job, run, {} if job.trial is None else self._curve(run))
+
+    def pruning_step(self, job: Job, run_id: str) -> int | None:
+        if self.spec.tune is None or not self._is_prunable(job):
+            return None
+        metric, direction = self.spec.tuning_goal
+        curve, steps = self.store.history(run_id, metric), job.arm.config.trainer.max_steps
+        return search.pruning_step(self.spec.tune, direction, self._earlier(job), curve, steps)
+
+    def _is_prunable(self, job: Job) -> bool:
+        tune = self.spec.tune
+        return tune is not None and tune.prune and job.trial is not None and job.trial >= tune.opening_trials
+
+    def _labels(self, job: Job) -> dict[str, str]:
+        return {"arm": job.arm.name} | ({"size": self.plan.study.size} if self.plan.study.size else {})
+
+    def _curve(self, run: Run) -> dict[int, float]:
+        """A pruned trial goes on until the signal reaches it. How far it got is luck, and is left out."""
+        curve = self.store.history(run.id, self.spec.tuning_goal[0])
+        return {step: value for step, value in curve.items() if step <= int(run.tags.get(_PRUNED_AT_TAG, step))}
+
+    def _earlier(self, job: Job) -> list[tuple[Trial, search.Curve]]:
+        trials = [trial for trial in self.jobs.trials(job.arm) if trial.number < (job.trial or 0)]
+        return [(trial, self._curve(trial.run)) for trial in trials]
