@@ -46,7 +46,6 @@ def carry(passes: Sequence[Pass], plans: Sequence[Plan], batch: int, length: int
             *(tuple(passes[0]), tuple(passes[1]) if two else None, programs[0], length),
             *(plans[0], plans[1] if two else None, backward),
             num_warps=4,
-            num_stages=min(plan.carry_stages for plan in plans),
         )
 
 
@@ -79,7 +78,7 @@ def _carry(tensors, program, length, plan: tl.constexpr, BACKWARD: tl.constexpr)
     if first is not None:
         state = tl.load(first + corner + within, inside, 0.0).to(tl.float32)
     chunks = tl.cdiv(length, C)
-    for step in range(chunks):
+    for step in tl.range(chunks, num_stages=plan.carry_stages):
         index = chunks - 1 - step if BACKWARD else step
         chunk = (memory // plan.heads * chunks + index) * plan.heads + memory % plan.heads
         at_state, at_update = (chunk * P + start) * A, chunk * (C * P) + start

@@ -8,18 +8,42 @@ again. Each pair is parted at exactly one level, by the middle of the block that
     D_ij = F_i F_j        F = exp(the sum of g between the token and the middle of its block)
 
 No exponent is positive, so any g ≤ 0 is safe, and none holds a token later than i. The sums are taken as products
-with a matrix of ones, a span. Unlike differences of a running sum, they lose nothing after a very fast decay, and the
-span's transpose gives the gradient of g with no terms that must cancel.
+with a matrix of zeros and ones, a span. Unlike differences of a running sum, they lose nothing after a very fast
+decay, and the span's transpose gives the gradient of g with no terms that must cancel.
 """
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from lit_tidegsa.ops.kernels.tiles import dot, load_address, operand, wide_dot
+from lit_tidegsa.ops.kernels.tiles import dot, load_address, operand, square_tile, wide_dot
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-200.0)
 """2 to this power is zero in fp32. It stands for anything lower, since a span's zeros times −inf would be NaN."""
+SINCE_START = tl.constexpr(0)
+UNTIL_END = tl.constexpr(1)
+TO_MIDDLE = tl.constexpr(2)
+"""The spans by number. That of level k, whose blocks have 2 << k tokens, is `TO_MIDDLE` + k."""
+
+
+@functools.cache
+def span_tables(chunk: int, half: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The spans, [span, token, the tokens that it sums], and their transposes.
+
+    A kernel that worked them out would spend most of its instructions on it. With bf16 operands the sums are taken in
+    fp16, which has three more bits, since g needs no range. Its gradient does.
+    """
+    j = torch.arange(chunk, device="cpu")
+    i = j[:, None]
+    middles = [((i >> level) | 1) << level for level in range(chunk.bit_length() - 1)]
+    spans = torch.stack([j <= i, j > i, *((j <= i) ^ (j < middle) for middle in middles)])
+    forward, backward = (torch.float16, torch.bfloat16) if half else (torch.float32, torch.float32)
+    masks = -torch.stack([(i ^ j) >> level == 1 for level in range(len(middles))]).to(torch.int16 if half else torch.int32)
+    return spans.to(device, forward), spans.mT.contiguous().to(device, backward), masks.to(device)
 
 
 @triton.jit
@@ -30,64 +54,61 @@ def load_decay(log_decay, place, start, plan: tl.constexpr):
 
 
 @triton.jit
+def decayed(spans, span, g, plan: tl.constexpr):
+    """For each token, the decay over its span: [C, channels]."""
+    ones = tl.load(square_tile(spans[0], span, plan))
+    return tl.exp2(wide_dot(ones, g.to(ones.dtype), None, plan))
+
+
+@triton.jit
+def decayed_backward(spans, span, d_sums, d_g, plan: tl.constexpr):
+    """Adds to `d_g`. `d_sums` is the decay times its gradient."""
+    return dot(tl.load(square_tile(spans[1], span, plan)), d_sums, d_g, plan)
+
+
+@triton.jit
 def positions(plan: tl.constexpr):
     return tl.arange(0, plan.chunk)[:, None], tl.arange(0, plan.chunk)[None, :]
 
 
 @triton.jit
-def decayed(span, g, plan: tl.constexpr):
-    """For each row of a span, [C, C], the decay over the tokens that it marks."""
-    if plan.precision == "bf16":
-        # fp16 has three more bits than bf16, and g needs no range.
-        sums = tl.dot(tl.where(span, 1.0, 0.0).to(tl.float16), g.to(tl.float16))
-    else:
-        sums = wide_dot(tl.where(span, 1.0, 0.0), g, None, plan)
-    return tl.exp2(sums)
-
-
-@triton.jit
-def decayed_backward(transposed_span, d_sums, d_g, plan: tl.constexpr):
-    return dot(tl.where(transposed_span, 1.0, 0.0), d_sums, d_g, plan)
-
-
-@triton.jit
 def is_later(token, level):
-    """It is in the second half of its block of 2 << level tokens."""
+    """It is in the second half of its block."""
     return (token >> level) & 1 == 1
 
 
 @triton.jit
 def parted(i, j, level):
-    """They are in different halves of one such block."""
+    """They are in different halves of one block."""
     return (i >> level) ^ 1 == j >> level
 
 
 @triton.jit
-def to_middle(token, other, level):
-    """The span from each token to the middle of its block."""
-    middle = ((token >> level) | 1) << level
-    first = tl.minimum(token + 1, middle)
-    return (other - first).to(tl.uint32) < tl.abs(token + 1 - middle).to(tl.uint32)
+def sees(i, j, level):
+    """They are parted, and i is the later."""
+    return tl.where(is_later(i, level), (i >> level) - 1, -1) == j >> level
 
 
 @triton.jit
-def score(x, a, g, total, plan: tl.constexpr):
+def score(x, a, g, spans, total, plan: tl.constexpr):
     """Adds Σ_channels x_i D_ij a_j to `total`, [C, C], below its diagonal."""
     i, j = positions(plan)
     for level in range(plan.levels):
-        # At one level a token is either a reader or read, so one matrix serves as both operands.
-        z = operand(tl.where(is_later(i, level), x, a) * decayed(to_middle(i, j, level), g, plan), plan)
-        total += tl.where(parted(i, j, level) & is_later(i, level), dot(z, tl.trans(z), None, plan), 0.0)
+        # At one level a token either sees or is seen, so one matrix serves as both operands.
+        factor = decayed(spans, TO_MIDDLE + level, g, plan)
+        either = operand(tl.where(is_later(i, level), x * factor, a * factor), plan)
+        total += tl.where(sees(i, j, level), dot(either, tl.trans(either), None, plan), 0.0)
     return total
 
 
 @triton.jit
-def gather(weights, a, g, total, plan: tl.constexpr):
+def gather(weights, a, g, spans, total, plan: tl.constexpr):
     """Adds Σ_{j<i} weights_ij D_ij a_j to `total`, [C, channels]."""
     i, j = positions(plan)
+    weights = tl.where(i > j, weights, tl.zeros(weights.shape, weights.dtype))
     for level in range(plan.levels):
-        factor = decayed(to_middle(i, j, level), g, plan)
-        total += factor * dot(_keep(parted(i, j, level) & is_later(i, level), weights), a * factor, None, plan)
+        factor = decayed(spans, TO_MIDDLE + level, g, plan)
+        total += factor * dot(_at_level(spans, level, weights, plan), a * factor, None, plan)
     return total
 
 
@@ -100,19 +121,22 @@ def mirrored(d_scores, plan: tl.constexpr):
 
 
 @triton.jit
-def score_backward(d_scores, x, a, g, d_x, d_a, d_g, plan: tl.constexpr):
+def score_backward(d_scores, x, a, g, spans, d_x, d_a, d_g, plan: tl.constexpr):
     """Adds to the three gradients those that come through `score`."""
     i, j = positions(plan)
     for level in range(plan.levels):
-        later, factor = is_later(i, level), decayed(to_middle(i, j, level), g, plan)
-        either = tl.where(later, x, a)
-        d_either = factor * dot(_keep(parted(i, j, level), d_scores), either * factor, None, plan)
-        d_x += tl.where(later, d_either, 0.0)
-        d_a += tl.where(later, 0.0, d_either)
-        d_g = decayed_backward(to_middle(j, i, level), either * d_either, d_g, plan)
+        factor = decayed(spans, TO_MIDDLE + level, g, plan)
+        later = is_later(i, level)
+        either = tl.where(later, x * factor, a * factor)
+        d_either = dot(_at_level(spans, level, d_scores, plan), either, None, plan)
+        d_x += factor * d_either * later.to(tl.float32)
+        d_a += factor * d_either * (~later).to(tl.float32)
+        d_g = decayed_backward(spans, TO_MIDDLE + level, either * d_either, d_g, plan)
     return d_x, d_a, d_g
 
 
 @triton.jit
-def _keep(mask, x):
-    return tl.where(mask, x, tl.zeros(x.shape, x.dtype))
+def _at_level(spans, level, x, plan: tl.constexpr):
+    """The entries of `x`, [C, C], whose tokens are parted at this level. A bit mask takes two bf16 an instruction."""
+    mask = tl.load(square_tile(spans[2], level, plan))
+    return (x.to(mask.dtype, bitcast=True) & mask).to(x.dtype, bitcast=True)

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 
 from lit_tidegsa.ops.kernels.decay import (
+    SINCE_START,
+    UNTIL_END,
     decayed,
     decayed_backward,
     load_decay,
@@ -24,6 +26,7 @@ from lit_tidegsa.ops.kernels.decay import (
 from lit_tidegsa.ops.kernels.tiles import (
     address_tile,
     dot,
+    kept_tile,
     load_address,
     load_payload,
     locate,
@@ -49,25 +52,24 @@ def _invert(lower, plan: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length"])
 def prepare_kernel(
-    address, payload, log_decay, erase, write, inverses, erasing, adding, kept, written, length, plan: tl.constexpr
+    address, payload, log_decay, erase, write, inverses, erasing, adding, kept, written, spans, length, plan: tl.constexpr
 ):
     """Stores T as `inverses`, −T (E ⊙ P) as `erasing`, a ⊙ P' as `adding`, P_last as `kept` and T W as `written`."""
     chunk, place = locate(length, plan)
-    i, j = positions(plan)
     if erase is not None:
         overlap = tl.zeros([plan.chunk, plan.chunk], tl.float32)
-        for start in range(0, plan.address_pad, plan.address_block):
+        for start in tl.range(0, plan.address_pad, plan.address_block, disable_licm=True):
             a, g = load_address(address, place, start, plan), load_decay(log_decay, place, start, plan)
-            overlap = score(a * load_address(erase, place, start, plan), a, g, overlap, plan)
+            overlap = score(a * load_address(erase, place, start, plan), a, g, spans, overlap, plan)
         inverse = _invert(overlap, plan).to(inverses.dtype.element_ty)
         tl.store(square_tile(inverses, chunk, plan), inverse)
 
-    for start in range(0, plan.address_pad, plan.address_block):
+    for start in tl.range(0, plan.address_pad, plan.address_block, disable_licm=True):
         a, g = load_address(address, place, start, plan), load_decay(log_decay, place, start, plan)
-        tl.store(kept + chunk * plan.address_pad + start + tl.arange(0, plan.address_block), tl.exp2(tl.sum(g, 0)))
-        tl.store(address_tile(adding, chunk, start, plan), a * decayed(j > i, g, plan))
+        tl.store(kept_tile(kept, chunk, start, plan), tl.exp2(tl.sum(g, 0)))
+        tl.store(address_tile(adding, chunk, start, plan), a * decayed(spans, UNTIL_END, g, plan))
         if erase is not None:
-            reach = a * load_address(erase, place, start, plan) * decayed(j <= i, g, plan)
+            reach = a * load_address(erase, place, start, plan) * decayed(spans, SINCE_START, g, plan)
             tl.store(address_tile(erasing, chunk, start, plan), dot(inverse, -reach, None, plan))
 
     for start in range(0, plan.payload_pad, plan.payload_block):
@@ -97,12 +99,12 @@ def prepare_backward_kernel(
     d_log_decay,
     d_erase,
     d_write,
+    spans,
     length,
     plan: tl.constexpr,
 ):
     """From the gradients of R and of the state after each chunk, those of the address, payload, decay and gates."""
     chunk, place = locate(length, plan)
-    i, j = positions(plan)
 
     d_overlap = tl.zeros([plan.chunk, plan.chunk], tl.float32)
     for start in range(0, plan.payload_pad, plan.payload_block):
@@ -116,28 +118,28 @@ def prepare_backward_kernel(
         store_payload(d_payload, place, start, d_w, plan)
     d_overlap = mirrored(d_overlap, plan)
 
-    for start in range(0, plan.address_pad, plan.address_block):
+    for start in tl.range(0, plan.address_pad, plan.address_block, disable_licm=True):
         d_erasing = tl.zeros([plan.chunk, plan.address_block], tl.float32)
         d_adding = tl.zeros([plan.chunk, plan.address_block], tl.float32)
-        d_kept = tl.zeros([plan.address_block], tl.float32)
+        d_kept = tl.zeros([plan.payload_block, plan.address_block], tl.float32)
         for row in range(0, plan.payload_pad, plan.payload_block):
             state = tl.load(state_tile(states, chunk, row, start, plan))
             d_end = tl.load(state_tile(d_ends, chunk, row, start, plan))
-            d_kept += tl.sum(state.to(tl.float32) * d_end.to(tl.float32), 0)
+            d_kept += state.to(tl.float32) * d_end.to(tl.float32)
             d_adding = dot(tl.load(payload_tile(updates, chunk, row, plan)), d_end, d_adding, plan)
             if erase is not None:
                 d_erasing = dot(tl.load(payload_tile(d_updates, chunk, row, plan)), state, d_erasing, plan)
 
         a, g = load_address(address, place, start, plan), load_decay(log_decay, place, start, plan)
-        d_a = d_adding * decayed(j > i, g, plan)
-        d_kept *= tl.load(kept + chunk * plan.address_pad + start + tl.arange(0, plan.address_block))
-        d_g = decayed_backward(i > j, a * d_a, None, plan) + d_kept[None, :]
+        d_a = d_adding * decayed(spans, UNTIL_END, g, plan)
+        through_state = tl.sum(d_kept, 0) * tl.load(kept_tile(kept, chunk, start, plan))
+        d_g = decayed_backward(spans, UNTIL_END, a * d_a, None, plan) + through_state[None, :]
         if erase is not None:
             e = a * load_address(erase, place, start, plan)
             d_e = dot(tl.trans(tl.load(square_tile(inverses, chunk, plan))), -d_erasing, None, plan)
-            d_e *= decayed(j <= i, g, plan)
-            d_g = decayed_backward(i <= j, e * d_e, d_g, plan)
-            d_e, d_a, d_g = score_backward(d_overlap, e, a, g, d_e, d_a, d_g, plan)
+            d_e *= decayed(spans, SINCE_START, g, plan)
+            d_g = decayed_backward(spans, SINCE_START, e * d_e, d_g, plan)
+            d_e, d_a, d_g = score_backward(d_overlap, e, a, g, spans, d_e, d_a, d_g, plan)
             store_address(d_erase, place, start, d_e * a, plan)
             d_a += d_e * load_address(erase, place, start, plan)
         store_address(d_address, place, start, d_a, plan)

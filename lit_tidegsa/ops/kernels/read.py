@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lit_tidegsa.ops.kernels.decay import (
+    SINCE_START,
     decayed,
     decayed_backward,
     gather,
@@ -27,6 +28,7 @@ from lit_tidegsa.ops.kernels.decay import (
     score,
     score_backward,
 )
+from lit_tidegsa.ops.kernels.launch import over_chunks
 from lit_tidegsa.ops.kernels.plan import plan_for
 from lit_tidegsa.ops.kernels.tiles import (
     dot,
@@ -34,7 +36,6 @@ from lit_tidegsa.ops.kernels.tiles import (
     load_payload,
     locate,
     operand,
-    over_chunks,
     payload_tile,
     square_tile,
     state_tile,
@@ -110,23 +111,22 @@ read.register_autograd(_backward, setup_context=_keep)
 
 
 @triton.jit(do_not_specialize=["length"])
-def delta_kernel(x, address, log_decay, states, updates, out, all_scores, length, plan: tl.constexpr):
+def delta_kernel(x, address, log_decay, states, updates, out, all_scores, spans, length, plan: tl.constexpr):
     chunk, place = locate(length, plan)
     i, j = positions(plan)
     scores = tl.zeros([plan.chunk, plan.chunk], tl.float32)
-    for start in range(0, plan.address_pad, plan.address_block):
+    for start in tl.range(0, plan.address_pad, plan.address_block, disable_licm=True):
         q, a = load_address(x, place, start, plan), load_address(address, place, start, plan)
         scores += tl.where(i == j, tl.sum(q * a, 1)[:, None], 0.0)
-        scores = score(q, a, load_decay(log_decay, place, start, plan), scores, plan)
+        scores = score(q, a, load_decay(log_decay, place, start, plan), spans, scores, plan)
     scores = operand(scores, plan)
     tl.store(square_tile(all_scores, chunk, plan), scores)
 
     for row in range(0, plan.payload_pad, plan.payload_block):
         found = dot(scores, tl.load(payload_tile(updates, chunk, row, plan)), None, plan)
-        for start in range(0, plan.address_pad, plan.address_block):
-            reach = load_address(x, place, start, plan) * decayed(
-                j <= i, load_decay(log_decay, place, start, plan), plan
-            )
+        for start in tl.range(0, plan.address_pad, plan.address_block, disable_licm=True):
+            g = load_decay(log_decay, place, start, plan)
+            reach = load_address(x, place, start, plan) * decayed(spans, SINCE_START, g, plan)
             found = dot(reach, tl.trans(tl.load(state_tile(states, chunk, row, start, plan))), found, plan)
         store_payload(out, place, row, found, plan)
 
@@ -143,17 +143,16 @@ def _weigh(y, updates, chunk, place, plan: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["length"])
-def oja_kernel(y, address, log_decay, states, updates, out, length, plan: tl.constexpr):
+def oja_kernel(y, address, log_decay, states, updates, out, spans, length, plan: tl.constexpr):
     chunk, place = locate(length, plan)
-    i, j = positions(plan)
     weights, own = _weigh(y, updates, chunk, place, plan)
-    for start in range(0, plan.address_pad, plan.address_block):
+    for start in tl.range(0, plan.address_pad, plan.address_block, disable_licm=True):
         found = tl.zeros([plan.chunk, plan.address_block], tl.float32)
         for row in range(0, plan.payload_pad, plan.payload_block):
             state = tl.load(state_tile(states, chunk, row, start, plan))
             found = dot(load_payload(y, place, row, plan), state, found, plan)
         a, g = load_address(address, place, start, plan), load_decay(log_decay, place, start, plan)
-        found = gather(weights, a, g, found * decayed(j <= i, g, plan) + own * a, plan)
+        found = gather(weights, a, g, spans, found * decayed(spans, SINCE_START, g, plan) + own * a, plan)
         store_address(out, place, start, found, plan)
 
 
@@ -171,20 +170,20 @@ def read_backward_kernel(
     d_log_decay,
     d_states,
     d_updates,
+    spans,
     length,
     plan: tl.constexpr,
 ):
     chunk, place = locate(length, plan)
-    i, j = positions(plan)
     for row in range(0, plan.payload_pad, plan.payload_block):
         scores = tl.trans(tl.load(square_tile(all_scores, chunk, plan)))
         tl.store(payload_tile(d_updates, chunk, row, plan), dot(scores, load_payload(y, place, row, plan), None, plan))
     d_scores, d_own = _weigh(y, updates, chunk, place, plan)
     d_scores = mirrored(d_scores, plan)
 
-    for start in range(0, plan.address_pad, plan.address_block):
+    for start in tl.range(0, plan.address_pad, plan.address_block, disable_licm=True):
         q, g = load_address(x, place, start, plan), load_decay(log_decay, place, start, plan)
-        since_start = decayed(j <= i, g, plan)
+        since_start = decayed(spans, SINCE_START, g, plan)
         reach = operand(q * since_start, plan)
         d_q = tl.zeros([plan.chunk, plan.address_block], tl.float32)
         for row in range(0, plan.payload_pad, plan.payload_block):
@@ -192,9 +191,9 @@ def read_backward_kernel(
             d_q = dot(other, tl.load(state_tile(states, chunk, row, start, plan)), d_q, plan)
             tl.store(state_tile(d_states, chunk, row, start, plan), dot(tl.trans(other), reach, None, plan))
         d_q *= since_start
-        d_g = decayed_backward(i <= j, q * d_q, None, plan)
+        d_g = decayed_backward(spans, SINCE_START, q * d_q, None, plan)
         a = load_address(address, place, start, plan)
-        d_q, d_a, d_g = score_backward(d_scores, q, a, g, d_q + d_own * a, d_own * q, d_g, plan)
+        d_q, d_a, d_g = score_backward(d_scores, q, a, g, spans, d_q + d_own * a, d_own * q, d_g, plan)
         if d_x is not None:
             store_address(d_x, place, start, d_q, plan)
         store_address(d_address, place, start, d_a, plan)

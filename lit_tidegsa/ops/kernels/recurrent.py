@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lit_tidegsa.ops.kernels.tiles import dense
+from lit_tidegsa.ops.kernels.launch import dense
 
 
 @torch.library.custom_op("lit_tidegsa::memory_decode", mutates_args=())

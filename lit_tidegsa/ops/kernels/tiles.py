@@ -1,28 +1,10 @@
 # mypy: allow-untyped-defs
 """Loads, stores and products of tiles: what every chunkwise kernel is made of."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from lit_tidegsa.ops.kernels.plan import Plan
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-def dense(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [None if x is None else x.contiguous() for x in tensors]
-
-
-def over_chunks(kernel: Any, plan: Plan, inputs: Sequence[Tensor | None], *outputs: Tensor | None) -> None:
-    """Launches a program for each chunk of the first input, [B, T, H, D]. The grid's other axes end at 65,535."""
-    like, *rest = dense(inputs)
-    with torch.cuda.device_of(like):
-        kernel[(plan.chunks(like),)](like, *rest, *outputs, like.shape[1], plan, num_warps=4, num_stages=1)
 
 
 @triton.jit
@@ -81,6 +63,12 @@ def grid(ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr):
 def square_tile(buffer, chunk, plan: tl.constexpr):
     """Pointers into a buffer [chunks, C, C]."""
     return buffer + chunk * (plan.chunk * plan.chunk) + grid(plan.chunk, plan.chunk, plan.chunk)
+
+
+@triton.jit
+def kept_tile(buffer, chunk, start, plan: tl.constexpr):
+    """Pointers into a buffer [chunks, A]."""
+    return buffer + (chunk * plan.address_pad + start) + tl.arange(0, plan.address_block)
 
 
 @triton.jit

@@ -28,6 +28,8 @@ def interpreted():
         mock.patch.dict(vars(triton.knobs.runtime), interpret=True),
         mock.patch.multiple(JITFunction, run=_launch, __call__=_call),
         mock.patch.multiple(Builder, cast_impl=_cast_to_nearest, create_dot=_dot_as_tensor_cores),
+        # The interpreter redoes each integer sum in 64 bits, for a check that it then does not make.
+        mock.patch.object(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
     ):
         yield
 
