@@ -1,0 +1,194 @@
+"""Diagnostics and interventions on a trained model. This file lists them, and imports no torch.
+
+`bench.Bench(subject, Settings()).measure(name)` runs one. A new probe is a function from a `Bench` to a `Result`, and
+an entry in `PROBES`.
+"""
+
+import re
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from lit_tidegsa.errors import UserError, nearest
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags of `tidegsa probe`. One that a probe reads, and that is not at its default, is added to its key."""
+
+    text: str | None = None
+    text_column: str | None = None
+    split: Literal["test", "val"] = "test"
+    tokens: int | None = None
+    length: int | None = None
+    reach: int = 4
+    batch: int = 1
+    pairs: Path | None = None
+    words: tuple[str, ...] = ()
+    against: str | None = None
+
+    @property
+    def changed(self) -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+
+
+@dataclass(frozen=True)
+class Probe:
+    function: str
+    """`file.function` in this package."""
+    summary: str
+    metrics: str
+    """Their names, parted by spaces. `{a,b}` stands for either, `#` for a number and `*` for a name."""
+    reads: tuple[str, ...] = ()
+    """The `Settings` that it depends on."""
+    tokens: int | None = None
+    """How much text it takes by default. None is all of it."""
+
+    def gives(self, metric: str) -> bool:
+        """Whether some model could give a metric of this name."""
+        pattern = self.metrics.translate(str.maketrans({"{": "(", ",": "|", "}": ")", " ": "|"}))
+        return bool(re.fullmatch(pattern.replace("#", r"\d+").replace("*", "[^/]+"), metric))
+
+
+_TEXT = ("text", "text_column", "split", "tokens", "length")
+_CHANGE = "{loss,ppl,increase}"
+_BY_BAND = "{,_rare,_common}"
+_STAGE = "{,layer_#/}stage_#"
+
+PROBES = {
+    "deciles": Probe(
+        "deciles.deciles",
+        "loss by how often the target occurs in training",
+        "loss{,_rare,_common,_unseen,_decile_#}",
+        (*_TEXT, "against"),
+    ),
+    "routing": Probe(
+        "routing.routing",
+        "the weight of each TIDE bank and of the null bank, by layer and decile",
+        f"{{,layer_#/,last/}}null{_BY_BAND} {{,layer_#/,last/}}{{bank_#,entropy}}",
+        _TEXT,
+    ),
+    "removal": Probe(
+        "interventions.removal",
+        "loss with TIDE's memory removed from one layer at a time",
+        f"{{intact,layer_#,all}}/{_CHANGE}",
+        _TEXT,
+        65_536,
+    ),
+    "identity": Probe(
+        "interventions.identity",
+        "loss when TIDE's memory is given wrong token ids",
+        f"{{intact,random,previous,same_decile,rare_only,common_only}}/{_CHANGE}",
+        _TEXT,
+        65_536,
+    ),
+    "bits": Probe(
+        "compression.bits",
+        "perplexity against bytes, with TIDE's tables at 16, 8 and 4 bits",
+        "{intact,bits_#}/{loss,ppl,increase,bytes}",
+        _TEXT,
+        65_536,
+    ),
+    "rank": Probe(
+        "compression.rank",
+        "perplexity against bytes, with TIDE's tables at reduced SVD rank",
+        "{intact,cut_#}/{loss,ppl,increase,bytes}",
+        _TEXT,
+        65_536,
+    ),
+    "distance": Probe(
+        "geometry.distance",
+        "cosine distance between each bank and the input embedding, and among banks",
+        f"{{,bank_#/}}distance{_BY_BAND} between_banks",
+    ),
+    "neighbours": Probe(
+        "geometry.neighbours",
+        "overlap of each bank's ten nearest neighbours with the input embedding's",
+        f"{{,bank_#/}}jaccard{_BY_BAND}",
+    ),
+    "nearest": Probe(
+        "geometry.nearest", "the ten nearest neighbours of a few tokens, in each table", "jaccard", ("words",)
+    ),
+    "separation": Probe(
+        "separation.separation",
+        "distance between the hidden states of confusable words, by layer",
+        "*/{one_token,split}/{input,layer_#,last}/{raw,normalised}",
+        ("pairs", "against"),
+    ),
+    "updates": Probe(
+        "training.updates",
+        "how many training steps touched each row, beside 1 − (1 − f)^(BT)",
+        f"{{steps,expected}}{_BY_BAND} untouched",
+    ),
+    "gradients": Probe(
+        "training.gradients",
+        "gradient energy by bank and decile during training",
+        f"{{input,banks,bank_#}}/energy{_BY_BAND} ratio{_BY_BAND}",
+    ),
+    "offload": Probe(
+        "offload.offload",
+        "decoding with TIDE's tables on disk behind a row cache",
+        "{memory,cache_#}/{ms,p99_ms,lookup_ms,hit_rate,resident_bytes,disk_bytes,logit_error}",
+        (*_TEXT, "batch"),
+        256,
+    ),
+    "gates": Probe(
+        "gates.gates",
+        "distributions of the erase and write gates and of the decay",
+        f"{_STAGE}/{{erase,write,decay}}",
+        _TEXT,
+        16_384,
+    ),
+    "half-life": Probe(
+        "half_life.half_life",
+        "how many tokens a memory keeps what is written",
+        f"{_STAGE}/{{decay_half_life,write_half_life,retained}}",
+        _TEXT,
+        16_384,
+    ),
+    "slots": Probe(
+        "slots.slots",
+        "how many of the slots are written and read",
+        "{,layer_#/}{write,read}/{slots,per_token,directions,idle}",
+        _TEXT,
+        16_384,
+    ),
+    "states": Probe(
+        "states.states",
+        "the norm and rank of the recurrent states along a text",
+        f"{_STAGE}/{{norm,growth,rank}}",
+        (*_TEXT, "reach"),
+        16_384,
+    ),
+    "position": Probe(
+        "position.position",
+        "loss by position, beyond the training length",
+        "{loss,excess}_{#x,beyond}",
+        (*_TEXT, "reach", "against"),
+        131_072,
+    ),
+    "decoding": Probe(
+        "speed.decoding",
+        "decoding time and memory against length",
+        "length_#/{ms,cache_bytes,prefill_ms}",
+        ("length", "reach", "batch", "against"),
+    ),
+    "throughput": Probe(
+        "speed.throughput",
+        "training speed and activation memory against length",
+        "length_#/{tokens_per_s,activation_bytes}",
+        ("length", "reach", "batch", "against"),
+    ),
+}
+
+
+def find_probe(name: str) -> Probe:
+    if name not in PROBES:
+        raise UserError(f"there is no probe {name!r}. {nearest(name, PROBES)}")
+    return PROBES[name]
+
+
+def probe_of(metric: str) -> str | None:
+    """The probe that logs `probe/NAME/METRIC`, whatever settings follow NAME. None if there is none."""
+    match = re.fullmatch(r"probe/([^./]+)[^/]*/(.+)", metric)
+    return match[1] if match and match[1] in PROBES and PROBES[match[1]].gives(match[2]) else None

@@ -1,0 +1,146 @@
+"""What a probe is handed, and how its result becomes a finding."""
+
+import copy
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.evaluate.finding import Finding, NotApplicable, varied
+from lit_tidegsa.evaluate.probes import Probe, Settings, find_probe
+from lit_tidegsa.evaluate.probes.comparison import compared
+from lit_tidegsa.evaluate.probes.result import Result
+from lit_tidegsa.evaluate.probes.text import Sample, Text
+from lit_tidegsa.evaluate.subject import Subject
+from lit_tidegsa.files import digest
+from lit_tidegsa.nn.decoder import Block
+from lit_tidegsa.nn.loss import score
+from lit_tidegsa.nn.tide import Banks, Injection
+from lit_tidegsa.train.scores import frequency_groups
+
+_TOKENS_A_PASS = 4096
+
+
+class Bench:
+    """One model and one choice of settings. `other` is the model that `settings.against` names."""
+
+    def __init__(self, subject: Subject, settings: Settings | None = None, other: Subject | None = None) -> None:
+        self.subject, self.model, self.other = subject, subject.model, other
+        self.settings = settings or Settings()
+        self.length = self.settings.length or subject.context
+        self.text = Text(subject, self.settings)
+        self.tokens = self.settings.tokens
+        self._sample: Sample | None = None
+
+    def measure(self, name: str) -> Finding:
+        """Raises `NotApplicable` if the model lacks what the probe is about."""
+        probe = find_probe(name)
+        self.tokens, self._sample = self.settings.tokens or probe.tokens, None
+        result = self._run(probe)
+        if self.other is not None and "against" in probe.reads:
+            result = compared(result, self._twin(self.other)._run(probe), self.subject.name, self.other.name)
+        sample = cast(Sample | None, self._sample)
+        inputs = [result.inputs, sample and sample.digest]
+        if self.other is not None and "against" in probe.reads:
+            inputs.append([float(tensor.sum(dtype=torch.float64)) for tensor in self.other.model.parameters()])
+        caption = f"{result.caption} {sample.description}" if sample else result.caption
+        key = varied(f"probe/{name}", **self._departures(probe))
+        return Finding(key, result.metrics, result.rows, result.draw, caption, digest(inputs))
+
+    def sample(self, length: int | None = None, whole: bool = False) -> Sample:
+        """The probe's share of the text, in windows. `whole` leaves out a last window that is not full."""
+        self._sample = self.text.sample(length or self.length, self.tokens, whole)
+        return self._sample
+
+    def passes(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """A few rows of each at a time, on the model's device."""
+        rows = max(1, _TOKENS_A_PASS // tensors[0].shape[1])
+        for parts in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+            yield tuple(part.to(self.subject.device) for part in parts)
+
+    def nats(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Each target's loss, [windows, T], and 0 where none is scored."""
+        return torch.cat([score(self.model, *part)[0].cpu().double() for part in self.passes(inputs, targets)])
+
+    @property
+    def counts(self) -> Tensor | None:
+        """How often each of the model's ids occurs in training. None for a recall task or a model from elsewhere."""
+        counts = self.subject.token_counts
+        if counts is None or not counts.any():
+            return None
+        return torch.nn.functional.pad(counts.cpu(), (0, self.vocab_size - len(counts)))
+
+    def groups(self) -> Tensor:
+        """Each id's decile, or `UNSEEN`."""
+        if (counts := self.counts) is None:
+            raise NotApplicable("the model has no counts of its training text, from which the deciles come")
+        return frequency_groups(counts)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.model.embedding.weight)
+
+    @property
+    def known(self) -> Tensor:
+        """Which ids have meant something to the model: those seen in training, or else the tokenizer's."""
+        counts, tokenizer = self.counts, self.subject.stored_tokenizer
+        if counts is not None:
+            return counts > 0
+        return torch.arange(self.vocab_size) < (tokenizer.used_size if tokenizer else self.vocab_size)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        try:
+            return self.subject.tokenizer
+        except UserError as error:
+            raise NotApplicable(str(error)) from None
+
+    def banks(self, with_tables: bool = False) -> Banks:
+        if self.model.banks is None:
+            raise NotApplicable("the model has no TIDE banks")
+        if with_tables and not self.model.banks.tables:
+            raise NotApplicable("the model's banks read the input embedding, and have no tables of their own")
+        return self.model.banks
+
+    def injections(self) -> dict[int, Injection]:
+        """By the index of the layer."""
+        self.banks()
+        found = {index: cast(Block, layer).tide for index, layer in enumerate(self.model.layers)}
+        return {index: injection for index, injection in found.items() if injection is not None}
+
+    def _run(self, probe: Probe) -> Result:
+        file, function = probe.function.split(".")
+        training = self.model.training
+        try:
+            self.model.eval()
+            with torch.no_grad():
+                return getattr(importlib.import_module(f"{__package__}.{file}"), function)(self)
+        finally:
+            self.model.train(training)
+
+    def _twin(self, other: Subject) -> "Bench":
+        """The other model, with this one's text, lengths and deciles."""
+        ours, theirs = (one.stored_tokenizer and one.stored_tokenizer.fingerprint for one in (self.subject, other))
+        if ours != theirs or (ours is None and len(other.model.embedding.weight) != self.vocab_size):
+            raise UserError(f"--against: {other.name} has another tokenizer, so its tokens cannot be compared")
+        twin = copy.copy(self)
+        twin.model = other.model
+        return twin
+
+    def _departures(self, probe: Probe) -> dict[str, Any]:
+        settings = self.settings
+        usual = {"tokens": probe.tokens, "length": self.subject.context}
+        named = {name: getattr(settings, name) for name in settings.changed if name != "against"}
+        if self.other is not None:
+            named["against"] = (self.other.run_id or "")[:8] or Path(self.other.name).name
+        for name, path in (("text", settings.text), ("pairs", settings.pairs)):
+            if path is not None:
+                named[name] = Path(path).name
+        if settings.words:
+            named["words"] = digest(settings.words)[:8]
+        return {name: value for name, value in named.items() if name in probe.reads and value != usual.get(name)}

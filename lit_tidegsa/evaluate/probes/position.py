@@ -1,0 +1,60 @@
+"""Loss by position in a window that is longer than those of training."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from lit_tidegsa.data.batches import IGNORE
+from lit_tidegsa.evaluate.finding import NotApplicable
+from lit_tidegsa.evaluate.probes.bench import Bench
+from lit_tidegsa.evaluate.probes.figures import Panel, figure, series
+from lit_tidegsa.evaluate.probes.result import Result, Row
+
+_BINS_A_LENGTH, _MOST_BINS = 8, 32
+
+
+def position(bench: Bench) -> Result:
+    if bench.text.is_task:
+        raise NotApplicable("the model was trained on a recall task, whose examples have one length")
+    length, reach = bench.length, bench.settings.reach
+    sample = bench.sample(length * reach, whole=True)
+    nats = bench.nats(sample.inputs, sample.targets)
+    windowed = torch.cat([nats[:, :length], *_windowed(bench, sample.inputs, sample.targets)], 1)
+    excess = nats - windowed
+
+    bins = min(_BINS_A_LENGTH * reach, _MOST_BINS, length * reach)
+    rows: list[Row] = []
+    for start, stop in itertools.pairwise(index * length * reach // bins for index in range(bins + 1)):
+        loss, reference, more = (values[:, start:stop].mean(1) for values in (nats, windowed, excess))
+        rows.append(
+            {"from": start + 1, "to": stop, "loss": float(loss.mean()), "windowed": float(reference.mean())}
+            | {"excess": float(more.mean()), "error": float(more.std() / len(more) ** 0.5) if len(more) > 1 else None}
+        )
+    spans = {f"{times}x": slice((times - 1) * length, times * length) for times in range(1, reach + 1)}
+    spans |= {"beyond": slice(length, None)} if reach > 1 else {}
+    metrics = {
+        f"{name}_{span}": float(values[:, at].mean())
+        for name, values in (("loss", nats), ("excess", excess))
+        for span, at in spans.items()
+    }
+    lines = series(rows, "to", {"loss": "whole context", "windowed": f"at most {length:,} tokens"})
+    rise = Panel(rows, "to", "excess", "position", "excess loss (nats)", error="error", mark=length, from_zero=True)
+    both = Panel(lines, "to", "value", "position", "loss (nats)", "line", mark=length)
+    caption = (
+        f"Positions differ in their text, so `windowed` scores the same targets with {length - length // 2:,} to "
+        f"{length:,} tokens of context. `excess` is the loss less that: below 0, the longer context helps."
+    )
+    curves = Panel(rows, "to", "loss", "position", "loss (nats)", mark=length), rise
+    return Result(metrics, rows, figure(both, rise), caption, length, curves)
+
+
+def _windowed(bench: Bench, inputs: Tensor, targets: Tensor) -> list[Tensor]:
+    """The nats of the targets beyond the training length, half a length at a time."""
+    length, end, parts = bench.length, inputs.shape[1], []
+    for done in range(length, end, stride := max(1, length // 2)):
+        stop = min(done + stride, end)
+        wanted = targets[:, stop - length : stop].clone()
+        wanted[:, : done - stop] = IGNORE
+        parts.append(bench.nats(inputs[:, stop - length : stop], wanted)[:, done - stop :])
+    return parts

@@ -1,0 +1,60 @@
+"""What a probe returns, and the sums by decile that many share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from lit_tidegsa.evaluate.probes.figures import Panel
+from lit_tidegsa.train.scores import DECILES, UNSEEN
+
+Row = dict[str, Any]
+
+BANDS = {"": slice(None), "_rare": slice(3), "_common": slice(DECILES - 3, DECILES)}
+"""The groups that a metric's ending stands for, as in `loss_rare`."""
+DECILE_AXIS = "frequency decile (0 is the rarest)"
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: dict[str, float]
+    rows: list[Row]
+    draw: Callable[[], Figure]
+    caption: str
+    inputs: Any = None
+    """Plain data that stands for whatever else, beside the text, two comparable results must have in common."""
+    curves: tuple[Panel, ...] = ()
+    """The curves that `--against` lays beside another model's."""
+
+
+def by_group(values: Tensor, groups: Tensor) -> Tensor:
+    """Sums of [N, …] by each entry's decile, to [DECILES + 1, …]. The last is for `UNSEEN`."""
+    sums = torch.zeros(DECILES + 1, *values.shape[1:], dtype=torch.float64)
+    return sums.index_add_(0, groups.cpu(), values.cpu().double())
+
+
+def banded(name: str, sums: Tensor, counts: Tensor) -> dict[str, float]:
+    """The mean over all, the rare and the common, from sums and counts by group."""
+    return {name + end: float(sums[at].sum() / counts[at].sum()) for end, at in BANDS.items() if counts[at].any()}
+
+
+def decile_name(group: int) -> int | str:
+    return "unseen" if group == UNSEEN else group
+
+
+def means_over_layers(metrics: dict[str, float]) -> dict[str, float]:
+    """`metrics`, after a NAME for each `layer_L/NAME` that all its layers have: their mean."""
+    layers: dict[str, list[float]] = {}
+    for key, value in metrics.items():
+        layers.setdefault(key.partition("/")[2], []).append(value)
+    most = max(map(len, layers.values()))
+    return {name: sum(values) / most for name, values in layers.items() if len(values) == most} | metrics
+
+
+def effective_number(weights: Tensor) -> Tensor:
+    """exp of the entropy of the shares along the last axis: n for n equal weights, and 0 for none."""
+    total = weights.sum(-1, keepdim=True)
+    return torch.special.entr(weights / total).sum(-1).exp().where(total[..., 0] != 0, 0)

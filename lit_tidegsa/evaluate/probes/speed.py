@@ -1,0 +1,138 @@
+"""Time and memory against length: in decoding, and in training (arXiv:2610.02816, figure 3)."""
+
+import copy
+import os
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_tidegsa.evaluate.finding import NotApplicable
+from lit_tidegsa.evaluate.probes.bench import Bench
+from lit_tidegsa.evaluate.probes.figures import Panel, figure
+from lit_tidegsa.evaluate.probes.result import Result, Row
+from lit_tidegsa.evaluate.probes.timing import hardware, now
+from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.nn.loss import objective
+from lit_tidegsa.train.config import OptimConfig
+from lit_tidegsa.train.optimiser import AdamW
+
+_DECODED, _ROUNDS = 32, 5
+_COPIES_IN_TRAINING = 5
+"""The model's own weights, and its copy's weights, gradients and two moments."""
+
+
+def decoding(bench: Bench) -> Result:
+    model, device, batch = bench.model, bench.subject.device, bench.settings.batch
+    caches = {length: model.new_cache() for length in _lengths(bench, bench.length // 4)}
+    token = _ids(bench, batch, 1)
+    model(_ids(bench, batch, min(caches)), model.new_cache())
+    rows: list[Row] = []
+    for length, cache in caches.items():
+        prompt, start = _ids(bench, batch, length - 1), now(device)
+        model.hidden(prompt, cache)
+        prefill = now(device) - start
+        model(token, cache)  # Until then, a window's keys may be a view of the whole prompt's.
+        held = sum(dict(_storages(list(cache.states.values()))).values())
+        rows.append({"length": length, "prefill_ms": prefill, "cache_bytes": held})
+    times: dict[int, list[float]] = {length: [] for length in caches}
+    for _ in range(_DECODED):  # In turn, so that whatever slows the machine slows every length.
+        for length, cache in caches.items():
+            start = now(device)
+            model(token, cache)
+            times[length].append(now(device) - start)
+    for row in rows:
+        row["ms"] = statistics.median(times[row["length"]])
+        row["tokens_per_s"] = 1e3 * batch / row["ms"]
+    caption = (
+        f"`ms` is the median of {_DECODED} steps of a batch of {batch}, after a prompt of random ids of each length."
+    )
+    return _result(bench, rows, {"ms": "ms a step", "cache_bytes": "bytes in the cache", "prefill_ms": None}, caption)
+
+
+def throughput(bench: Bench) -> Result:
+    device, config = bench.subject.device, bench.subject.config
+    if bench.model.banks and bench.model.banks.tables and not bench.model.banks.plain_tables():
+        raise NotApplicable("compressed tables cannot be trained")
+    needed = _COPIES_IN_TRAINING * sum(weight.nbytes for weight in bench.model.parameters())
+    if device.type == "cpu" and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise NotApplicable(f"training a copy of the model takes {needed / 1e9:.0f} GB, more than this machine has")
+    model = copy.deepcopy(bench.model).train().requires_grad_()
+    optimiser = AdamW(model, config.model.optim if config else OptimConfig(), fused=True)
+    for group in optimiser.param_groups:
+        group["lr"] = 0.0  # The work is the same, and random ids cannot drive the copy to overflow.
+    tokens = bench.settings.batch * bench.length * bench.settings.reach
+    batches = {length: _ids(bench, tokens // length, length + 1) for length in _lengths(bench, bench.length // 2)}
+    times: dict[int, list[float]] = {length: [] for length in batches}
+    with torch.enable_grad():
+        saved = {length: _saved_bytes(model, ids) for length, ids in batches.items()}
+        for _ in range(1 + _ROUNDS):
+            for length, ids in batches.items():
+                start = now(device)
+                optimiser.zero_grad()
+                (objective(model, ids[:, :-1], ids[:, 1:])[0] / ids[:, 1:].numel()).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimiser.step()
+                times[length].append(now(device) - start)
+    rows: list[Row] = [
+        {"length": length, "sequences": len(ids), "activation_bytes": saved[length]}
+        | {"tokens_per_s": 1e3 * len(ids) * length / statistics.median(times[length][1:])}
+        for length, ids in batches.items()
+    ]
+    caption = (
+        f"The median of {_ROUNDS} whole steps (forward, loss, backward, clipping, AdamW) of a copy of the model, on "
+        f"{tokens:,} random ids a step. Activations are what the layers save for the backward pass."
+    )
+    return _result(
+        bench, rows, {"tokens_per_s": "tokens a second", "activation_bytes": "bytes of activations"}, caption
+    )
+
+
+def _result(bench: Bench, rows: list[Row], columns: dict[str, str | None], caption: str) -> Result:
+    """`columns` are the metrics, with a label if they are to be drawn."""
+    metrics = {f"length_{row['length']}/{name}": float(row[name]) for row in rows for name in columns}
+    panels = tuple(
+        Panel(rows, "length", name, "length (tokens)", text, log="x", from_zero=True)
+        for name, text in columns.items()
+        if text
+    )
+    machine = hardware(bench.model.norm.weight)
+    return Result(metrics, rows, figure(*panels), f"{caption} On {machine}.", [machine, bench.length], panels)
+
+
+def _lengths(bench: Bench, shortest: int) -> list[int]:
+    """From `shortest` to `reach` times the training length, doubling."""
+    length, reach = bench.length, bench.settings.reach
+    doubled = [length // 4, length // 2, *(length << power for power in range(reach.bit_length())), length * reach]
+    return sorted({max(2, one) for one in doubled if one >= shortest})
+
+
+def _ids(bench: Bench, rows: int, length: int) -> Tensor:
+    ids = torch.randint(bench.vocab_size, (max(1, rows), length), generator=torch.Generator().manual_seed(0))
+    return ids.to(bench.subject.device)
+
+
+def _storages(held: Any) -> Iterator[tuple[int, int]]:
+    """The address and bytes of the memory behind each tensor, which a view may show only part of."""
+    if isinstance(held, Tensor):
+        yield held.untyped_storage().data_ptr(), held.untyped_storage().nbytes()
+    elif isinstance(held, list | tuple):
+        for part in held:
+            yield from _storages(part)
+    elif isinstance(held, dict) or (hasattr(held, "__dict__") and not isinstance(held, torch.nn.Module)):
+        yield from _storages(list((held if isinstance(held, dict) else vars(held)).values()))
+
+
+def _saved_bytes(model: Decoder, ids: Tensor) -> int:
+    saved: list[Tensor] = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        saved.append(tensor.detach())
+        return saved[-1]
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model.hidden(ids[:, :-1])
+    weights = dict(_storages(list(model.parameters())))
+    return sum(size for address, size in dict(_storages(saved)).items() if address not in weights)
