@@ -9,6 +9,7 @@ import math
 import re
 import tempfile
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -28,7 +29,8 @@ MODEL_TAG = "tidegsa.model"
 INPUTS_TAG = "tidegsa.inputs."
 """With a finding's key after it: a digest of what was measured. Two runs' numbers are comparable if theirs agree."""
 
-_LONGEST_PART = 100
+_LONGEST_PART, _LONGEST_KEY, _LONGEST_METRIC = 100, 190, 240
+"""In bytes. MLflow takes names of 250 characters, and a tag's prefix and the endings of a key need room."""
 
 
 def publish(subject: Subject, findings: Iterable[Finding], out: Path | None = None) -> list[str]:
@@ -42,12 +44,13 @@ class Publisher:
 
     def __init__(self, subject: Subject, out: Path | None = None, logged: bool = True) -> None:
         self.subject, self.out, self.logged = subject, out, logged
+        self._inputs: dict[str, str] = {}
 
     def publish(self, finding: Finding) -> str:
-        key = _cleaned(finding.key + _departures(self.subject))
+        key = _within(_cleaned(finding.key + _departures(self.subject)), _LONGEST_KEY)
+        inputs = digest([finding.key, finding.inputs])
         try:
-            if self.logged:
-                key = self._log_numbers(finding, key)
+            key = self._log_numbers(finding, key, inputs) if self.logged else self._free(key, inputs)
         finally:
             files = self._files(finding) if self.logged or self.out else {}
             if self.out:
@@ -77,17 +80,26 @@ class Publisher:
             origin = {"tidegsa.checkpoint_run": subject.run_id} if subject.run_id else {}
             return store.new_folder_run(experiment, printable(subject.name), {MODEL_TAG: identity, **origin})
 
-    def _log_numbers(self, finding: Finding, key: str) -> str:
-        store, step, inputs = self.store, self.subject.step, digest([finding.key, finding.inputs])
-        with named_lock(f"measured-{self.run_id}"):
+    def _free(self, key: str, inputs: str) -> str:
+        """`key`, unless it stands for other input already."""
+        if self._inputs.setdefault(key, inputs) == inputs:
+            return key
+        log.warning(f"there is {key} from other input, so this is filed as {key}.{inputs[:8]}")
+        return f"{key}.{inputs[:8]}"
+
+    def _locked(self) -> AbstractContextManager[object]:
+        return named_lock(f"measured-{self.run_id}")
+
+    def _log_numbers(self, finding: Finding, key: str, inputs: str) -> str:
+        store, step = self.store, self.subject.step
+        with self._locked():
             run = store.run(self.run_id)
             if run is None:
                 raise StoreError(f"the MLflow run {self.run_id} has been deleted")
             if self._is_midway(run):
                 key = varied(key, step=step)
-            if run.tags.get(INPUTS_TAG + key, inputs) != inputs:
-                taken, key = key, f"{key}.{inputs[:8]}"
-                log.warning(f"the run has {taken} from other input, so this is filed as {key}")
+            self._inputs[key] = run.tags.get(INPUTS_TAG + key, inputs)
+            key = self._free(key, inputs)
             store.log(run.id, tags={INPUTS_TAG + key: inputs})
             replaced = store.log_scores(run.id, _scores(finding, key), step)
         if replaced:
@@ -108,7 +120,7 @@ class Publisher:
         return files_of(finding) | {"txt": f"{printable(finding.caption)}\n\n{printable(origin)}\n".encode()}
 
     def _log_files(self, key: str, files: dict[str, bytes]) -> None:
-        with tempfile.TemporaryDirectory() as staging:
+        with tempfile.TemporaryDirectory() as staging, self._locked():
             _write(Path(staging), key, files)
             try:
                 self.store.log_folder(self.run_id, Path(staging))
@@ -137,7 +149,7 @@ def _scores(finding: Finding, key: str) -> dict[str, float]:
     for name, value in finding.metrics.items():
         if not math.isfinite(value):  # MLflow would store infinity as a large number.
             log.warning(f"{key}/{printable(name)} is {value}, so it is not logged")
-        elif (cleaned := f"{key}/{_cleaned(name)}") in scores:
+        elif (cleaned := _within(f"{key}/{_cleaned(name)}", _LONGEST_METRIC)) in scores:
             scores[f"{cleaned}.{digest(name)[:8]}"] = float(value)
         else:
             scores[cleaned] = float(value)
@@ -146,13 +158,14 @@ def _scores(finding: Finding, key: str) -> dict[str, float]:
 
 def _cleaned(key: str) -> str:
     """Fit to name both a metric and a file: `eval/mqar:pairs=8` becomes `eval/mqar.pairs_8`."""
-    parts = []
-    for part in key.split("/"):
-        text = re.sub(r"[^\w.\-]|^\.|^$", "_", re.sub("[:,]", ".", part))
-        if len(text.encode()) > _LONGEST_PART:
-            text = f"{text.encode()[: _LONGEST_PART - 9].decode(errors='ignore')}.{digest(part)[:8]}"
-        parts.append(text)
-    return "/".join(parts)
+    parts = (re.sub(r"[^\w.\-]|^\.|^$", "_", re.sub("[:,]", ".", part)) for part in key.split("/"))
+    return "/".join(_within(part, _LONGEST_PART) for part in parts)
+
+
+def _within(name: str, most: int) -> str:
+    if len(name.encode()) <= most:
+        return name
+    return f"{name.encode()[: most - 9].decode(errors='ignore')}_{digest(name)[:8]}"
 
 
 def _write(folder: Path, key: str, files: dict[str, bytes]) -> None:

@@ -27,9 +27,13 @@ def show(console: Console, finding: Finding) -> None:
         console.print(_table(finding.rows[:_MOST_ROWS]))
         if len(finding.rows) > _MOST_ROWS:
             console.print(Text(f"and {len(finding.rows) - _MOST_ROWS:,} more rows, in the CSV file", "dim"))
-    # A number that the table has is not said twice.
+    # A number that the table has is not said twice. An overall one has a plain name, and may equal a cell by chance.
     shown = {value for row in finding.rows[:_MOST_ROWS] for value in row.values()}
-    others = [f"{printable(name)} {_text(value)}" for name, value in finding.metrics.items() if value not in shown]
+    others = [
+        f"{printable(name)} {_text(value)}"
+        for name, value in finding.metrics.items()
+        if value not in shown or not (name in shown or re.search(r"[./\d]|_stderr$", name))
+    ]
     if len(others) > _MOST_METRICS:
         others[_MOST_METRICS:] = [f"and {len(others) - _MOST_METRICS:,} more"]
     for text, style in ((", ".join(others), "bold"), (printable(finding.caption), "dim")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import math
 import tempfile
@@ -43,13 +44,15 @@ class Outputs:
     def add(self, finding: Finding) -> None:
         from lit_tidegsa.evaluate.rendering import show
 
-        if not self._as_json:
-            show(stdout(), finding)
+        key = finding.key
         try:
-            self._keys.append(self._publisher.publish(finding))
+            self._keys.append(key := self._publisher.publish(finding))
         except (UserError, OSError) as error:
             log.error(f"{printable(finding.key)} was measured, but not saved whole: {error}")
             self._failed = True
+        finally:
+            if not self._as_json:
+                show(stdout(), dataclasses.replace(finding, key=key))
 
     def finish(self, document: Any) -> int:
         """Print `document` if JSON was asked for, and say where the findings went. 1 if any was not saved, else 0."""

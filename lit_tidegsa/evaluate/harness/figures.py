@@ -59,6 +59,7 @@ def _bars(axes: Any, rows: Rows, names: list[str]) -> None:
     axes.set_yticks(places, [label(name, 48) for name in names])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.grid(axis="x")
+    axes.locator_params(axis="x", nbins=5)
     if all(0 <= value <= 1 for value in values):
         axes.set_xlim(0, 1)
 

@@ -1,5 +1,7 @@
 """RULER's items from lm-eval's generators, one length at a time and sized by the model's own tokenizer."""
 
+import importlib
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -16,10 +18,11 @@ class _DoesNotFit(Exception):
 
 def load(choice: Choice, tokenizer: Tokenizer, length: int) -> dict[str, Any]:
     """The task at one length, with the one metric `score`. lm-eval's has one for each length, and −1 in most."""
-    config = config_of(choice)
-    graded = config["process_results"]
+    # Resolving it all would import the needle tasks for every task, which takes seconds and downloads from NLTK.
+    config = config_of(choice, resolved=False)
+    generator, graded = _function(config.pop("custom_dataset")), _function(config["process_results"])
     try:
-        rows = _generated(config["custom_dataset"], tokenizer, length, choice.name)
+        rows = _generated(generator, tokenizer, length, choice.name)
     except _DoesNotFit:
         raise UserError(
             f"{choice.name}: its items do not fit in {length:,} tokens of this tokenizer. A byte tokenizer or a small "
@@ -28,6 +31,11 @@ def load(choice: Choice, tokenizer: Tokenizer, length: int) -> dict[str, Any]:
     config["process_results"] = lambda row, results: {"score": graded(row, results)[str(length)]}
     config["metric_list"] = [{"metric": "score", "aggregation": "mean", "higher_is_better": True}]
     return {"tasks": {choice.name: on_rows(config, rows)}}
+
+
+def _function(path: str) -> Any:
+    module, _, name = Path(path).name.partition(".")
+    return getattr(importlib.import_module(f"lm_eval.tasks.ruler.{module}"), name)
 
 
 def _generated(generator: Any, tokenizer: Tokenizer, length: int, name: str) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ import logging
 import random
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -54,9 +55,7 @@ def load(choice: Choice, shots: int | None = None) -> dict[str, Any]:
     if choice.rows:
         loaded = {"tasks": {choice.name: on_rows(config_of(choice), read_rows(choice.rows, choice.name))}}
     elif choice.definition:
-        is_group = "group" in load_yaml(choice.definition, resolve_func=False)
-        folders = [*catalogue.folders([choice.definition]), choice.definition.parent] if is_group else []
-        loaded = TaskManager(include_path=folders, include_defaults=False).load(str(choice.definition.absolute()))
+        loaded = _own(choice.name, choice.definition)
     else:
         folders = catalogue.folders(catalogue.names()[choice.name])
         loaded = TaskManager(include_path=folders, include_defaults=False).load(choice.name)
@@ -72,10 +71,21 @@ def load(choice: Choice, shots: int | None = None) -> dict[str, Any]:
     return loaded
 
 
-def config_of(choice: Choice) -> dict[str, Any]:
+def _own(name: str, definition: Path) -> dict[str, Any]:
+    """A group's members are lm-eval's tasks, or those in the files beside it."""
+    if "group" not in load_yaml(definition, resolve_func=False):
+        return TaskManager(include_defaults=False).load(str(definition.absolute()))
+    manager = TaskManager(include_path=[*catalogue.folders([definition]), definition.parent], include_defaults=False)
+    if name not in manager.task_index or not definition.samefile(manager.task_index[name].yaml_path):
+        raise UserError(f"{definition}: must end in .yaml, and be the only file in its folder to define {name}")
+    return manager.load(name)
+
+
+def config_of(choice: Choice, resolved: bool = True) -> dict[str, Any]:
+    """Unless `resolved`, each function is its module's path and its name, and nothing is imported."""
     for path in [choice.definition] if choice.definition else sorted(catalogue.names()[choice.name]):
         if path.suffix in (".yaml", ".yml") and load_yaml(path, resolve_func=False).get("task") == choice.name:
-            return {key: value for key, value in load_yaml(path).items() if key != "tag"}
+            return {key: value for key, value in load_yaml(path, resolve_func=resolved).items() if key != "tag"}
     raise UserError(f"{choice.name}: is a group of tasks; give each of them its own file, as in TASK=FILE")
 
 

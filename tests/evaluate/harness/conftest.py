@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-WORDS = "a the note book notebook capital is Paris of and to river stone light é 42 . , ?"
+WORDS = "a the note notebook capital is Paris of and to river stone light é 42 . , ?"
 
 
 def sentence(draw, count):
@@ -33,7 +33,7 @@ def make_llama(tmp_path_factory):
 
     def make(bos=False):
         folder, draw = tmp_path_factory.mktemp("llama"), random.Random(0)
-        words = tokenizers.Tokenizer.from_str(train_bpe(296, [sentence(draw, 3000)]).definition)
+        words = tokenizers.Tokenizer.from_str(train_bpe(320, [sentence(draw, 3000)]).definition)
         start = "<s>" if bos else "<|endoftext|>"
         if bos:
             words.add_special_tokens([start])
