@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "probes:\n" + "\n".join(f"  {name:<12}{probe.summary}" for name, probe in PROBES.items())
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="by default, every probe that applies")
+    # With "*", argparse would take no names that follow a flag.
+    add("names", nargs="+", metavar="NAME", help="by default, every probe that applies").required = False
     add(
         "--text",
         nargs="+",

@@ -9,7 +9,7 @@ from lit_tidegsa.data.batches import IGNORE
 from lit_tidegsa.evaluate.finding import NotApplicable
 from lit_tidegsa.evaluate.probes.bench import Bench
 from lit_tidegsa.evaluate.probes.figures import Panel, figure, series
-from lit_tidegsa.evaluate.probes.result import Result, Row
+from lit_tidegsa.evaluate.probes.result import Result, Row, standard_error
 
 _BINS_A_LENGTH, _MOST_BINS = 8, 32
 
@@ -23,18 +23,20 @@ def position(bench: Bench) -> Result:
     windowed = torch.cat([nats[:, :length], *_windowed(bench, sample.inputs, sample.targets)], 1)
     excess = nats - windowed
 
+    def mean(values: Tensor, at: slice) -> float:
+        return float(values[:, at].sum() / sample.scored[:, at].sum())
+
     bins = min(_BINS_A_LENGTH * reach, _MOST_BINS, length * reach)
     rows: list[Row] = []
     for start, stop in itertools.pairwise(index * length * reach // bins for index in range(bins + 1)):
-        loss, reference, more = (values[:, start:stop].mean(1) for values in (nats, windowed, excess))
-        rows.append(
-            {"from": start + 1, "to": stop, "loss": float(loss.mean()), "windowed": float(reference.mean())}
-            | {"excess": float(more.mean()), "error": float(more.std() / len(more) ** 0.5) if len(more) > 1 else None}
-        )
+        at = slice(start, stop)
+        means = {"loss": mean(nats, at), "windowed": mean(windowed, at), "excess": mean(excess, at)}
+        error = standard_error(excess[:, at].sum(1), sample.scored[:, at].sum(1))
+        rows.append({"from": start + 1, "to": stop, **means, "error": error})
     spans = {f"{times}x": slice((times - 1) * length, times * length) for times in range(1, reach + 1)}
     spans |= {"beyond": slice(length, None)} if reach > 1 else {}
     metrics = {
-        f"{name}_{span}": float(values[:, at].mean())
+        f"{name}_{span}": mean(values, at)
         for name, values in (("loss", nats), ("excess", excess))
         for span, at in spans.items()
     }

@@ -54,6 +54,14 @@ def means_over_layers(metrics: dict[str, float]) -> dict[str, float]:
     return {name: sum(values) / most for name, values in layers.items() if len(values) == most} | metrics
 
 
+def standard_error(sums: Tensor, sizes: Tensor) -> float | None:
+    """Of the mean over tokens, from each window's sum and size. A window's tokens are not independent."""
+    if (windows := len(sums)) < 2:
+        return None
+    spread = (sums - sizes * sums.sum() / sizes.sum()).square().sum() * windows / (windows - 1)
+    return float(spread.sqrt() / sizes.sum())
+
+
 def effective_number(weights: Tensor) -> Tensor:
     """exp of the entropy of the shares along the last axis: n for n equal weights, and 0 for none."""
     total = weights.sum(-1, keepdim=True)

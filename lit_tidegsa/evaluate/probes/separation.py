@@ -12,6 +12,7 @@ from lit_tidegsa.evaluate.probes.bench import Bench
 from lit_tidegsa.evaluate.probes.figures import Panel, figure
 from lit_tidegsa.evaluate.probes.pairs import built_in_pairs, read_pairs
 from lit_tidegsa.evaluate.probes.result import Result, Row
+from lit_tidegsa.evaluate.scoring import opening_of
 from lit_tidegsa.files import digest
 
 _MEASURES = {"raw": "‖u − v‖", "normalised": "distance at unit length"}
@@ -25,7 +26,7 @@ def separation(bench: Bench) -> Result:
     members: dict[tuple[str, str], list[int]] = {}
     for pair in pairs:
         both = tokenizer.encode([pair.context + pair.first, pair.context + pair.second])
-        first, second = ([*(tokenizer.opening or [tokenizer.end_of_text]), *map(int, ids)] for ids in both)
+        first, second = ([*(opening_of(bench.subject) or [tokenizer.end_of_text]), *map(int, ids)] for ids in both)
         if first != second:
             kind = "one_token" if first[:-1] == second[:-1] else "split"
             members.setdefault((pair.group, kind), []).append(len(texts) // 2)

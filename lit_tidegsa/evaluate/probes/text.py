@@ -55,7 +55,7 @@ class Text:
         """At most `tokens`, but at least one window. The windows are spread evenly, so that no one document decides."""
         if self.is_task:
             return self._examples(length, tokens)
-        ids, origin = self.ids, self._path or f"the {self._split} split"
+        (ids, opening), origin = self._stream, self._path or f"the {self._split} split"
         starts = range(0, len(ids) - (length if whole else 1), length)
         if not starts:
             raise NotApplicable(
@@ -65,15 +65,16 @@ class Text:
         pieces = [ids[starts[index] : starts[index] + length + 1] for index in _spread(len(starts), length, tokens)]
         inputs, targets = stacked([(piece[:-1], piece[1:]) for piece in pieces], max(map(len, pieces)) - 1)
         real = targets != IGNORE
+        targets[torch.isin(targets, torch.tensor(opening, dtype=targets.dtype))] = IGNORE
         return Sample(inputs, targets, real, f"On {int(real.sum()):,} tokens of {origin}, in windows of {length:,}.")
 
     @functools.cached_property
-    def ids(self) -> np.ndarray:
-        """The documents in a row, with an end-of-text token before the first and after each, as in training."""
+    def _stream(self) -> tuple[np.ndarray, tuple[int, ...]]:
+        """The documents in a row, as in training; and any ids that open a document, which are read but not scored."""
         if self._path is None:
-            return np.append(self.corpus.end_of_text, self.corpus.ids(self._split))
-        text = read_text(self._path, "", self._subject.tokenizer, self._column)
-        return np.append(text.end_of_text, text.ids)
+            return np.append(np.int32(self.corpus.end_of_text), self.corpus.ids(self._split)), ()
+        text = read_text(self._subject, self._path, "", self._column)
+        return text.ids, text.opening
 
     @functools.cached_property
     def corpus(self) -> Corpus:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, nn
 
 from lit_tidegsa.evaluate.probes.bench import Bench
-from lit_tidegsa.evaluate.probes.result import Row
+from lit_tidegsa.evaluate.probes.result import Row, standard_error
 from lit_tidegsa.nn.tide import Banks
 
 ERRORS = "`increase` is the rise in loss, in nats, and `error` its standard error over windows."
@@ -29,13 +29,11 @@ class Trials:
         return {f"{row['trial']}/{name}": row[name] for row in self.rows for name in names if name in row}
 
     def _note(self, name: str, nats: Tensor, facts: Row) -> Row:
-        windows, tokens, rises = len(nats), self._sizes.sum(), nats - self._intact
-        loss, increase = nats.sum() / tokens, rises.sum() / tokens
-        # Tokens of one window are not independent, so windows are the units.
-        spread = (rises - increase * self._sizes).square().sum() * windows / max(1, windows - 1)
-        row = {"trial": name, **facts, "loss": float(loss), "ppl": float(loss.exp()), "increase": float(increase)}
-        row |= {"error": float(spread.sqrt() / tokens) if windows > 1 else None}
-        self.rows.append(row | {"ppl_increase_%": float(100 * increase.expm1())})
+        rises = nats - self._intact
+        loss, increase = nats.sum() / self._sizes.sum(), rises.sum() / self._sizes.sum()
+        numbers = {"loss": float(loss), "ppl": float(loss.exp()), "increase": float(increase)}
+        more = {"error": standard_error(rises, self._sizes), "ppl_increase_%": float(100 * increase.expm1())}
+        self.rows.append({"trial": name, **facts, **numbers, **more})
         return self.rows[-1]
 
 

@@ -1,0 +1,66 @@
+"""`tidegsa probe` on a trained run."""
+
+import pytest
+from pytest import approx
+
+from lit_tidegsa.canvas import house_style
+from lit_tidegsa.evaluate.loading import open_subject
+from lit_tidegsa.evaluate.probes import PROBES, Settings, probe_of
+from lit_tidegsa.evaluate.probes.bench import Bench
+
+HYBRID = ("--model.arch.mixers=[gsa2,swa]", "--model.arch.tide.banks=2", "--model.probe_gradients=true")
+
+
+def test_a_run_from_training_to_mlflow(project):
+    run = project.fit(*HYBRID)
+    bench = Bench(open_subject(run.id), Settings(tokens=8, length=8, reach=2))
+    findings = {name: bench.measure(name) for name in PROBES}
+    for name, finding in findings.items():
+        assert finding.metrics and {probe_of(f"{finding.key}/{metric}") for metric in finding.metrics} == {name}
+        with house_style():
+            assert all(axes.has_data() for axes in finding.draw().axes), name
+
+    # The replayed batches touch the very rows that had gradients in training.
+    steps = [[row["steps"] for row in findings[name].rows] for name in ("updates", "gradients")]
+    assert steps[0] == steps[1] and 0 < steps[0][0] < steps[0][-1] == 8
+    counts = bench.subject.token_counts
+    chances = [1 - (1 - count / counts.sum().item()) ** (5 * 24) for count in counts.tolist() if count]
+    assert findings["updates"].metrics["expected"] == approx(8 * sum(chances) / len(chances))
+    stored = bench.subject.row_gradients
+    ratio = stored["row_energy"].sum() / stored["input_energy"].sum()
+    assert findings["gradients"].metrics["ratio"] == approx(float(ratio))
+
+    metrics = project("probe", run.id, "deciles", "--json").json["probes"]["deciles"]["metrics"]
+    logged = project.client.get_run(run.id).data.metrics
+    for name in ("loss", "loss_rare", "loss_common"):
+        assert logged[f"probe/deciles/{name}"] == metrics[name] == approx(logged[f"test/{name}"])
+    assert "probe/deciles.png" in [file.path for file in project.client.list_artifacts(run.id, "probe")]
+
+    project.write("corpus.jsonl", (project.folder / "corpus.jsonl").read_text().replace("e", "a"))
+    outcome = project("probe", run.id, "deciles", "distance", "--no-log")
+    assert outcome.code == 2 and "now gives other tokens" in outcome.err and "probe/distance" in outcome.out
+
+
+def test_a_model_of_a_recall_task(project):
+    project.write("task.yaml", "data: {source: 'task:mqar', seq_len: 32, task: {pairs: [2], examples: 8}}")
+    run = project.fit("--config", "task.yaml", "--model.arch.mixers=[gdn2]", "--trainer.max_steps=1")
+    found = project("probe", run.id, "states", "deciles", "position", "routing", "--json", "--no-log").json
+    assert list(found["probes"]) == ["states"] and list(found["not_applicable"]) == ["deciles", "position", "routing"]
+    assert "routing, bits: not applicable: the model has no TIDE" in project.refused("probe", run.id, "routing", "bits")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--json route", "Did you mean routing?"),
+        ("routing --reach 2", "--reach has no effect on routing; it is for states"),
+        ("--text a.txt --split val", "either it or --text"),
+        ("--text a/x.txt b/x.txt", "two have the same"),
+        ("--text a.txt routing", "names of probes before the flags"),
+    ],
+)
+def test_mistakes_are_named_before_a_model_is_opened(arguments, message, capsys):
+    from lit_tidegsa.cli import main
+
+    assert main(["probe", "absent.ckpt", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
