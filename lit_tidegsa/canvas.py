@@ -79,7 +79,7 @@ def finished(figure: Figure, name: str, title: str, caption: str) -> Picture:
     figure.set_layout_engine(None)  # Otherwise each file costs another layout and a trial drawing.
     figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(name(title), printable(caption), svg.getvalue(), pdf.getvalue())
+    return Picture(name, printable(title), printable(caption), svg.getvalue(), pdf.getvalue())
 
 
 def new_figure(height: float, width: float = WIDTH) -> Figure:
