@@ -18,10 +18,13 @@ Generators = Callable[[str], torch.Generator]
 M = TypeVar("M", bound=nn.Module)
 
 
-def initialise(model: M, seed: int) -> M:
-    """Give every parameter its start value: by its module's `draw(generators)`, or by `reseed` in a user's mixer."""
+def initialise(model: M, seed: int, prefix: str = "", drawn: set[nn.Module] | None = None) -> M:
+    """Give every parameter its start value: by its module's `draw(generators)`, or by `reseed` in a user's mixer.
+
+    To draw a model piece by piece, give each piece's path as `prefix`, and one set as `drawn` to them all.
+    """
     with torch.no_grad():
-        for path, module in model.named_modules():
+        for path, module in model.named_modules(drawn, prefix):
             generators = functools.partial(_generator, seed, path)
             reseed(module, generators, STD)
             if draw := getattr(module, "draw", None):

@@ -153,20 +153,6 @@ class Keeper(Callback):
                 loop[name][scope] = dict(zip(("ready", "started", "processed", "completed"), counts, strict=True))
 
 
-class Backends(Callback):
-    """Each rank has checked its own kernels. The run's tag begins as rank 0's choice, and gains any other."""
-
-    def __init__(self, chosen: str, record: Record) -> None:
-        self.chosen, self.record = chosen, record
-
-    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.world_size > 1:
-            everyone = [self.chosen] * trainer.world_size
-            torch.distributed.all_gather_object(everyone, self.chosen)
-            for other in sorted(set(everyone) - {self.chosen}):
-                self.record.add_to_tag("backend", other)
-
-
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own writer goes through the temp folder, and its reader may unpickle."""
 

@@ -7,6 +7,7 @@ import os
 from lit_tidegsa.console import log
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.launchers import is_follower, placed
 from lit_tidegsa.train.processes import EXPECTED_VARIABLE, PARENT_VARIABLE, StopRequest, die_with_parent
 from lit_tidegsa.train.settings import Request, parse_request
 from lit_tidegsa.yaml_io import dump_yaml
@@ -18,7 +19,7 @@ def main(command: str, arguments: list[str]) -> int:
         from lit_tidegsa.train.lightning_cli import Cli
 
         Cli(command, RunConfig(), ["--help"])  # Exits.
-    follower = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0) > 0
+    follower = is_follower()
     if follower:
         log.setLevel(logging.ERROR)
     stop = StopRequest()
@@ -48,7 +49,7 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     if request.print_config:
         return _print_config(command, config, request.forwarded)
     with settings.naming_origins():
-        config = config.resolved(id_count(config.data))
+        config = placed(config.resolved(id_count(config.data)))
         if saved:
             resume.check_settings(saved, config, training)
         else:

@@ -38,7 +38,7 @@ OBJECT_KEYS = ("callbacks", "logger", "plugins", "profiler", "strategy")
 """Trainer keys that may name a class to import. LightningCLI checks and builds these."""
 
 _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
-_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+_STRATEGIES = ("auto", "ddp", "fsdp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 _BY_STEPS = "a run is measured in optimiser steps; set trainer.max_steps"
 
 
@@ -150,6 +150,8 @@ class TrainerConfig(Section):
             )
         if isinstance(self.strategy, str) and self.strategy not in _STRATEGIES:
             raise SettingError("strategy", f"expected one of {', '.join(_STRATEGIES)}, got {self.strategy!r}")
+        if self.strategy == "fsdp" and self.precision_name in ("16-mixed", "64-true"):
+            raise SettingError("precision", "with fsdp, expected 32-true, bf16-mixed or bf16-true")
         if isinstance(self.max_time, str) and not re.fullmatch(r"\d+(:\d+){3}", self.max_time):
             raise SettingError("max_time", f"expected DD:HH:MM:SS, got {self.max_time!r}")
         if self.device_count == 0:

@@ -31,6 +31,12 @@ def average_touched_rows(tables: Sequence[nn.Parameter]) -> None:
         transfer.wait()
 
 
+def local(x: Tensor) -> Tensor:
+    """A view of this rank's slice of a sharded tensor, or the tensor itself."""
+    return x.to_local() if hasattr(x, "to_local") else x
+
+
+@torch.no_grad()
 def clip(parameters: Iterable[nn.Parameter], limit: float | None, by_value: bool) -> Tensor:
     """Clip in place, and return the norm before."""
     numbers = []
@@ -40,7 +46,12 @@ def clip(parameters: Iterable[nn.Parameter], limit: float | None, by_value: bool
             numbers.append(parameter.grad.values())
         elif parameter.grad is not None:
             numbers.append(parameter.grad)
+    sharded = any(hasattr(part, "to_local") for part in numbers)
+    numbers = list(map(local, numbers))
     norm = nn.utils.get_total_norm(numbers)
+    if sharded:
+        dist.all_reduce(norm := norm.double().square())
+        norm = norm.sqrt().float()
     if limit and by_value:
         for part in numbers:
             part.clamp_(-limit, limit)

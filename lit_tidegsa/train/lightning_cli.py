@@ -1,16 +1,13 @@
 """LightningCLI: it builds the Trainer and the objects that a config names, and writes the help."""
 
-import atexit
 import json
 import logging
-import subprocess
 import warnings
 from typing import Any
 
 import torch
 from jsonargparse import ArgumentError, set_parsing_settings
 from lightning import Callback, Trainer
-from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
@@ -84,8 +81,15 @@ class Cli(LightningCLI):
         if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks):
             raise UserError(f"trainer.callbacks: {TrainerConfig.fixed['accumulate_grad_batches'][1]}")
         on_gpu = torch.cuda.is_available()
+        sharded = {}
+        if settings.strategy == "fsdp":
+            from lit_tidegsa.train.sharding import Sharded
+
+            sharded = {"strategy": Sharded(), "inference_mode": False}  # FSDP cannot gather into inference tensors.
+        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)|The `srun` command is available")
         try:
             trainer = self.instantiate_trainer(
+                **sharded,
                 # Left to itself, Lightning would choose Apple's MPS, which has no fp64.
                 accelerator="cpu" if settings.accelerator == "auto" and not on_gpu else settings.accelerator,
                 logger=False if given.logger is False else [record, *others],
@@ -103,44 +107,12 @@ class Cli(LightningCLI):
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"trainer: {error}") from None
         strategy = trainer.strategy
-        if not isinstance(strategy, SingleDeviceStrategy) and (
-            type(strategy) is not DDPStrategy or getattr(strategy.launcher, "is_interactive_compatible", False)
-        ):
-            raise UserError(f"trainer.strategy: {type(strategy).__name__} is not supported; use auto or ddp")
+        ddp = type(strategy) is DDPStrategy and not getattr(strategy.launcher, "is_interactive_compatible", False)
+        if not (ddp or sharded or isinstance(strategy, SingleDeviceStrategy)):
+            raise UserError(f"trainer.strategy: {type(strategy).__name__} is not supported; use auto, ddp or fsdp")
         # Lightning's SIGTERM handler calls a collective, which hangs the other ranks. `Keeper` stops them together.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
         return trainer
-
-
-class Ranks(Callback):
-    """The other processes that Lightning started for DDP."""
-
-    def __init__(self) -> None:
-        self.processes: list[subprocess.Popen[bytes]] = []
-
-    def on_exception(self, trainer: Trainer, *_: Any) -> None:
-        self.take_over(trainer)
-
-    def take_over(self, trainer: Trainer) -> None:
-        """Lightning kills this process when another exits non-zero, which would cut short the record of why."""
-        watched = getattr(trainer.strategy.launcher, "procs", [])
-        self.processes += watched
-        watched.clear()
-
-    def finish(self, trainer: Trainer, crashed: bool) -> None:
-        """On NCCL, leaving the process group is a collective, which Lightning would do at exit: after this wait."""
-        self.take_over(trainer)
-        if crashed:
-            atexit.unregister(_destroy_dist_connection)
-        elif torch.distributed.is_initialized():
-            torch.distributed.destroy_process_group()
-        for process in self.processes:
-            try:
-                process.wait(0 if crashed else 60)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ in steps, no checkpoint falls inside an accumulation, and the batch need not div
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import lightning
@@ -48,6 +48,10 @@ class LanguageModel(lightning.LightningModule):
             tables = [name for name, _ in decoder.banks.tables.named_parameters("decoder.banks.tables")]
             DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self, tables)
 
+    def take(self, pieces: Iterable[nn.Module]) -> None:
+        """Have `weights.fill` do its work."""
+        list(pieces)
+
     @property
     def _sparse_tables(self) -> list[nn.Parameter]:
         return [] if self.decoder.banks is None else self.decoder.banks.plain_tables()
@@ -61,7 +65,7 @@ class LanguageModel(lightning.LightningModule):
         self.zero_grad()
         targets = self.summed((batch.targets != IGNORE).sum()).clamp(min=1)
         self.loss_share = torch.zeros((), device=self.device, dtype=torch.float64)
-        *earlier, last = self._micro_batches(batch)
+        *earlier, last = self.micro_batches(batch)
         self._accumulating = True
         for micro in earlier:
             # DDP arms its all-reduce when this method returns, so these passes only add to the local gradients.
@@ -90,7 +94,7 @@ class LanguageModel(lightning.LightningModule):
         self.loss_share += nats / targets
         return total * self.trainer.world_size / targets  # DDP takes the mean over ranks.
 
-    def _micro_batches(self, batch: Batch) -> list[Batch]:
+    def micro_batches(self, batch: Batch) -> list[Batch]:
         size = self.config.data.micro_batch_size or len(batch.inputs)
         return list(map(Batch, batch.inputs.split(size), batch.targets.split(size)))
 
@@ -118,7 +122,7 @@ class LanguageModel(lightning.LightningModule):
         self._sums = torch.zeros_like(self._sums, device=self.device)
 
     def validation_step(self, batch: Batch) -> None:
-        for micro in self._micro_batches(batch):
+        for micro in self.micro_batches(batch):
             amounts = torch.stack([part.double() for part in (*score(self.decoder, *micro), micro.targets != IGNORE)])
             self._sums.index_add_(1, self.groups[micro.targets.flatten().clamp(min=0)], amounts.flatten(1))
 

@@ -10,6 +10,7 @@ from torch.optim.adamw import adamw as adamw_update
 
 from lit_tidegsa.nn.decoder import Decoder
 from lit_tidegsa.train.config import OptimConfig
+from lit_tidegsa.train.gradients import local
 
 
 class AdamW(torch.optim.AdamW):
@@ -52,11 +53,11 @@ class AdamW(torch.optim.AdamW):
 
     def _update_touched(self, table: Tensor, gradient: Tensor) -> None:
         """A row with no gradient keeps its value and moments. Filler reads a row, but gives it none."""
-        ids, rows = _rows(gradient)
+        ids, rows = _rows(local(gradient))
         touched = rows.any(1)
         ids, rows = ids[touched], rows[touched]
         *moments, step = self._state(table)
-        wholes = [table, *moments]
+        wholes = list(map(local, (table, *moments)))
         weights, first, second = parts = [whole[ids] for whole in wholes]
         self._update(weights, rows, first, second, step)
         for whole, part in zip(wholes, parts, strict=True):

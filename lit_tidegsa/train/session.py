@@ -11,19 +11,20 @@ from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.nn.backend import settle
 from lit_tidegsa.nn.costs import count_costs
 from lit_tidegsa.nn.decoder import Decoder
-from lit_tidegsa.nn.init import initialise
-from lit_tidegsa.train.callbacks import Backends, Display, Halt, Keeper, Recorder
+from lit_tidegsa.train.callbacks import Display, Halt, Keeper, Recorder
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import RunConfig
-from lit_tidegsa.train.lightning_cli import Cli, Ranks
+from lit_tidegsa.train.identity import deciding_settings
+from lit_tidegsa.train.lightning_cli import Cli
 from lit_tidegsa.train.module import LanguageModel, TextData
 from lit_tidegsa.train.processes import PARENT_VARIABLE, StopRequest
-from lit_tidegsa.train.provenance import provenance
+from lit_tidegsa.train.provenance import code_digest, provenance
+from lit_tidegsa.train.ranks import Agreement, Ranks
 from lit_tidegsa.train.record import Record
 from lit_tidegsa.train.speed import number_types
-from lit_tidegsa.train.start import load_source
 from lit_tidegsa.train.stored import Stored
 from lit_tidegsa.train.tracking import Ending, last_checkpoint
+from lit_tidegsa.train.weights import fill
 
 _SHOWN = ("loss", "ppl", "bpb", "loss_rare", "loss_common")
 
@@ -42,17 +43,9 @@ def run(
     if flags:
         config = config.updated(cli.objects())
     decoder = Decoder(config.model.arch, config.model.backend)
-    if saved is None:
-        initialise(decoder, config.seed_everything)
-        if source:
-            load_source(decoder, source, config.model.start.bank_gain)
-    else:
-        decoder.to(torch.float64 if config.trainer.precision == "64-true" else None).load_state_dict(saved.weights)
     step = saved.step if saved else 0
     costs = count_costs(decoder, config.data.seq_len, config.tokens if command == "fit" else _trained_tokens(saved))
-    model = LanguageModel(decoder, config, corpus, saved.token_counts.clone() if saved else torch.tensor(corpus.counts))
-    if saved and saved.row_gradients and model.row_gradients:
-        model.row_gradients.load_state_dict(saved.row_gradients)
+    model = _model(decoder, config, corpus, saved, source)
 
     record, ranks, recorder = Record(), Ranks(), Recorder(model, costs["flops_per_token"], step)
     callbacks: list[Callback] = [ranks, recorder, Keeper(recorder, record, stop)]
@@ -64,7 +57,9 @@ def run(
     backend = settle(
         decoder, config.model.backend, trainer.strategy.root_device, number_types(str(trainer.precision))[1]
     )
-    trainer.callbacks.append(Backends(backend, record))  # type: ignore[attr-defined]
+    facts = deciding_settings(config) | {"data.fingerprint": corpus.fingerprint, "version.code": code_digest()}
+    facts["the checkpoint's run and step"] = saved and (saved.run_id, saved.step)
+    trainer.callbacks.append(Agreement(facts, backend, record))  # type: ignore[attr-defined]
 
     with stop.listening():
         os.environ[PARENT_VARIABLE] = str(os.getpid())
@@ -81,7 +76,7 @@ def run(
         except Halt as halt:
             ending, cause, exit_code = halt.ending, str(halt), halt.exit_code
         except BaseException as error:
-            cause = "".join(traceback.format_exception_only(error)).strip()
+            cause = ranks.killed() + "".join(traceback.format_exception_only(error)).strip()
             raise
         finally:
             del os.environ[PARENT_VARIABLE]
@@ -91,6 +86,21 @@ def run(
     if trainer.is_global_zero:
         _conclude(ending, cause, recorder, record)
     return exit_code or int(not recorded)
+
+
+def _model(
+    decoder: Decoder, config: RunConfig, corpus: Corpus, saved: Saved | None, source: Stored | None
+) -> LanguageModel:
+    kind = LanguageModel
+    if config.trainer.strategy == "fsdp":
+        from lit_tidegsa.train.sharding import ShardedModel
+
+        kind = ShardedModel
+    model = kind(decoder, config, corpus, saved.token_counts.clone() if saved else torch.tensor(corpus.counts))
+    model.take(fill(decoder, config, saved, source))
+    if saved and saved.row_gradients and model.row_gradients:
+        model.row_gradients.load_state_dict(saved.row_gradients)
+    return model
 
 
 def _trained_tokens(saved: Saved | None) -> int:

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
-
 from lit_tidegsa.console import log
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import SettingError, UserError
-from lit_tidegsa.nn.decoder import Decoder, keys_read
+from lit_tidegsa.nn.decoder import keys_read
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.identity import ARCH
 from lit_tidegsa.train.settings import Settings
@@ -72,12 +70,3 @@ def checked_source(config: RunConfig, corpus: Corpus | None = None) -> Stored | 
             "start from its `tidegsa export`, which holds the trained tokenizer",
         )
     return stored
-
-
-@torch.no_grad()
-def load_source(decoder: Decoder, stored: Stored, bank_gain: float) -> None:
-    """Over the start values, which only an added TIDE keeps."""
-    decoder.load_state_dict(decoder.state_dict() | stored.weights)
-    if decoder.banks is not None and not stored.arch.tide.banks:
-        for gain in decoder.banks.norms.parameters():
-            gain.fill_(bank_gain)

@@ -1,0 +1,37 @@
+"""The weights that a command begins with: a checkpoint's, a trained model's, or drawn from the seed."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.nn.init import initialise
+from lit_tidegsa.train.checkpoint import Saved
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.stored import Stored
+
+_CONTAINERS = ("layers", "banks", "banks.tables")
+
+
+def fill(decoder: Decoder, config: RunConfig, saved: Saved | None, source: Stored | None) -> Iterator[nn.Module]:
+    """Fills and yields one layer or table at a time. An empty one takes no memory, so a rank can shard as it goes."""
+    weights = saved.weights if saved else source.weights if source else {}
+    drawn: set[nn.Module] = set()
+    for path, piece in _pieces(decoder, ""):
+        if saved is None:
+            initialise(piece, config.seed_everything, path, drawn)
+        if config.trainer.precision == "64-true":
+            piece.double()
+        own = {name.removeprefix(f"{path}."): x for name, x in weights.items() if name.startswith(f"{path}.")}
+        if own or saved:
+            piece.load_state_dict(own if saved else piece.state_dict() | own)
+        elif source and path == "banks.norms":
+            for gain in piece.parameters():
+                nn.init.constant_(gain, config.model.start.bank_gain)
+        yield piece
+
+
+def _pieces(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        path = prefix + name
+        yield from _pieces(child, f"{path}.") if path in _CONTAINERS else [(path, child)]

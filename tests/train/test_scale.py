@@ -1,0 +1,135 @@
+"""Sharded training, and several nodes on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lit_tidegsa.train.checkpoint import read_checkpoint
+
+HYBRID = ["--model.arch.mixers=[gsa2, swa]", "--model.arch.tide.banks=3", "--data.micro_batch_size=2"]
+WATCH = """
+import lightning, os, signal
+
+class Watch(lightning.Callback):
+    def on_train_start(self, trainer, model):
+        self.tables, self.most = model.decoder.banks.tables, 0
+        for table in self.tables:
+            table.register_forward_hook(self.watch)
+
+    def watch(self, table, ids, rows):
+        if rows.requires_grad:
+            rows.register_hook(self.count)
+
+    def count(self, _):
+        self.most = max(self.most, sum(type(table.weight).__name__ != "DTensor" for table in self.tables))
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 6 and trainer.global_rank == 1:
+            print("rows", len(self.tables[0].weight.to_local()), "tables whole at once", self.most)
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+def assert_alike(project, run, expected):
+    for key in ("train/loss", "train/grad_norm", "val/loss", "test/loss", "test/tokens"):
+        history = project.store.history(run.id, key)
+        assert history == pytest.approx(
+            {step: project.store.history(expected.id, key)[step] for step in history}, abs=1e-4
+        )
+    assert list(project.store.history(run.id, "train/loss")) == list(range(1, 9)) and "test/loss" in run.metrics
+    found, wanted = (read_checkpoint(project.checkpoint(one)) for one in (run, expected))
+    torch.testing.assert_close(found.weights, wanted.weights, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found.row_gradients, wanted.row_gradients, atol=1e-6, rtol=1e-3)
+
+
+def test_two_shards_equal_one_process_and_each_resumes_the_other(project, monkeypatch):
+    from lit_tidegsa.train.callbacks import Recorder
+
+    flags = [*HYBRID, "--model.probe_gradients=true", "--model.optim.table_rows=touched"]
+    whole = project.fit(*flags)
+    with monkeypatch.context() as patch:
+        logged = Recorder.on_train_batch_end
+
+        def stop_at_2(self, trainer, *more):
+            logged(self, trainer, *more)
+            if trainer.global_step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+        patch.setattr(Recorder, "on_train_batch_end", stop_at_2)
+        assert project("fit", "--config", "tiny.yaml", *flags).code == 143
+    path = project.checkpoint(project.runs()[-1])
+
+    project.write("watch.py", WATCH)
+    sharded = "--trainer.strategy=fsdp", "--trainer.devices=2", "--trainer.callbacks+=watch.Watch"
+    process = project.start("fit", "--ckpt_path", path, "--trainer.accelerator=cpu", *sharded)
+    assert process.wait(240) == 143, process.log.read_text()
+    assert "rows 128 tables whole at once 1" in process.log.read_text() and "Warning" not in process.log.read_text()
+    assert read_checkpoint(path).step == 6
+    assert_alike(project, project.fit("--ckpt_path", path), whole)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def two_nodes(project):
+    """Runs a command for each node, which has a token cache of its own, and gives their exit codes and output."""
+
+    def run(command_of, variables_of=lambda _: {}):
+        for node in range(2):
+            environment = os.environ | {"TIDEGSA_CACHE": f"cache-{node}"} | variables_of(node)
+            with (project.folder / f"node-{node}.log").open("wb") as log:
+                command = [sys.executable, "-m", *map(str, command_of(node))]
+                project.started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        codes = [process.wait(240) for process in project.started[-2:]]
+        return codes, [(project.folder / f"node-{node}.log").read_text() for node in range(2)]
+
+    return run
+
+
+def test_two_nodes_under_torchrun_equal_one_process(project, two_nodes):
+    launcher = ["torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    fit = ["-m", "lit_tidegsa", "fit", "--config", "tiny.yaml", *HYBRID]
+    codes, logs = two_nodes(lambda node: [*launcher, f"--node-rank={node}", *fit])
+    assert codes == [0, 0] and "test/loss " in logs[0] and "loss" not in logs[1], logs
+    (run,) = project.runs()
+    assert (run.tags["hardware.ranks"], run.params["trainer.num_nodes"]) == ("2", "2")
+    assert_alike(project, run, project.fit(*HYBRID))
+
+
+def as_srun_sets_it(port):
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "fit", "SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_LOCALID": "0"}
+    job |= {"SLURM_NTASKS_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    return lambda node: job | {"SLURM_PROCID": str(node), "SLURM_NODEID": str(node)}
+
+
+def test_two_sharded_nodes_in_a_slurm_job_equal_one_process(project, two_nodes):
+    flags = [*HYBRID, "--model.arch.tie_embeddings=true", "--model.checkpoint_activations=true"]
+    fit = ["lit_tidegsa", "fit", "--config", "tiny.yaml", *flags, "--trainer.strategy=fsdp"]
+    codes, logs = two_nodes(lambda _: fit, as_srun_sets_it(free_port()))
+    assert codes == [0, 0] and not logs[1], logs
+    (run,) = project.runs()
+    assert_alike(project, run, project.fit(*flags))
+
+
+def test_nodes_with_other_data_are_refused(project, two_nodes):
+    project.write("stale.jsonl", (project.folder / "corpus.jsonl").read_text().partition("\n")[2])
+    fit = ["lit_tidegsa", "fit", "--config", "tiny.yaml", "--data.source"]
+    codes, logs = two_nodes(lambda node: [*fit, ["corpus.jsonl", "stale.jsonl"][node]], as_srun_sets_it(free_port()))
+    assert codes == [2, 2] and "data.fingerprint is" in logs[0] and "on rank 1" in logs[0], logs
+    assert not project.runs()[0].metrics
+
+
+def test_a_config_that_contradicts_the_launcher_is_refused(project, monkeypatch):
+    for name, value in as_srun_sets_it(free_port())(0).items():
+        monkeypatch.setenv(name, value)
+    assert "trainer.devices: is 8, but srun started 1" in project.refused(
+        "fit", "-c", "tiny.yaml", "--trainer.devices=8"
+    )
