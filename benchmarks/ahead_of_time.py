@@ -19,12 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-
-class Card(NamedTuple):
-    capability: int
-    shared: int
-    """Bytes of shared memory that one program may have."""
-
+from lit_tidegsa.ops.kernels.plan import Card
 
 CARDS = {
     "sm_80": Card(80, 163 * 1024),
@@ -74,7 +69,7 @@ def compiled_for(card: Card) -> Iterator[list[Kernel]]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch("lit_tidegsa.ops.kernels.plan.shared_memory", lambda device: card.shared),
+        mock.patch("lit_tidegsa.ops.kernels.plan.card_of", lambda device: card),
     ):
         yield kernels
 

@@ -75,7 +75,8 @@ class Recurrence(Job):
 
     def inputs(self, normal: Normal, dtype: torch.dtype) -> dict[str, Tensor]:
         # An autotuner keeps the tiles that it finds here, so a GPU gets work enough to tell them apart.
-        size = (2, 1088, self.heads) if normal(0).is_cuda else (1, 80, 1)
+        # Triton compiles anew for multiples of 16, so the first piece is one, as in training, and ends inside a chunk.
+        size = (2, 1104 + 8, self.heads) if normal(0).is_cuda else (1, 80 + 8, 1)
         wide, first = torch.promote_types(dtype, torch.float32), self.stages[0]
         inputs = {"query": F.normalize(normal(*size, first.payload if first.oja else first.address), dim=-1).to(wide)}
         for index, stage in enumerate(self.stages, 1):

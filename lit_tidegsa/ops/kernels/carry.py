@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lit_tidegsa.ops.kernels.plan import Plan
+from lit_tidegsa.ops.kernels.plan import Plan, tiled_carry
 from lit_tidegsa.ops.kernels.tiles import dot, grid, operand
 
 
@@ -38,14 +38,14 @@ class Pass(NamedTuple):
 
 
 def carry(passes: Sequence[Pass], plans: Sequence[Plan], batch: int, length: int, backward: bool) -> None:
-    """Runs one pass or two."""
-    programs = [batch * plan.heads * plan.payload_pad // plan.carry_block for plan in plans]
-    two = len(passes) == 2
+    """Runs one pass or two. Two that are alike share one body of code, and so its shared memory."""
+    types = [[None if x is None else x.dtype for x in one] for one in passes]
+    alike = (plans[0], types[0]) == (plans[-1], types[-1])
+    bodies = tiled_carry(*plans[: 1 if alike else 2])
+    programs = [batch * body.heads * body.payload_pad // body.payload_block for body in (bodies[0], bodies[-1])]
     with torch.cuda.device_of(passes[0].kept):
-        carry_kernel[(sum(programs),)](
-            *(tuple(passes[0]), tuple(passes[1]) if two else None, programs[0], length),
-            *(plans[0], plans[1] if two else None, backward),
-            num_warps=4,
+        carry_kernel[(sum(programs[: len(passes)]),)](
+            tuple(passes[0]), tuple(passes[-1]), programs[0], length, bodies[0], None if alike else bodies[1], backward
         )
 
 
@@ -55,7 +55,9 @@ def carry_kernel(
 ):
     program = tl.program_id(0)
     if other_plan is None:
-        _carry(tensors, program, length, plan, BACKWARD)
+        if program >= programs:
+            tensors = other_tensors
+        _carry(tensors, program % programs, length, plan, BACKWARD)
     elif program < programs:
         _carry(tensors, program, length, plan, BACKWARD)
     else:
@@ -68,7 +70,7 @@ def _carry(tensors, program, length, plan: tl.constexpr, BACKWARD: tl.constexpr)
     C: tl.constexpr = plan.chunk
     A: tl.constexpr = plan.address_pad
     P: tl.constexpr = plan.payload_pad
-    BLOCK: tl.constexpr = plan.carry_block
+    BLOCK: tl.constexpr = plan.payload_block
     memory, start = (program // (P // BLOCK)).to(tl.int64), program % (P // BLOCK) * BLOCK
     rows, columns = start + tl.arange(0, BLOCK)[:, None], tl.arange(0, A)[None, :]
     corner, within = memory * (plan.address * plan.payload), columns * plan.payload + rows
@@ -78,7 +80,7 @@ def _carry(tensors, program, length, plan: tl.constexpr, BACKWARD: tl.constexpr)
     if first is not None:
         state = tl.load(first + corner + within, inside, 0.0).to(tl.float32)
     chunks = tl.cdiv(length, C)
-    for step in tl.range(chunks, num_stages=plan.carry_stages):
+    for step in tl.range(chunks, num_stages=plan.stages):
         index = chunks - 1 - step if BACKWARD else step
         chunk = (memory // plan.heads * chunks + index) * plan.heads + memory % plan.heads
         at_state, at_update = (chunk * P + start) * A, chunk * (C * P) + start

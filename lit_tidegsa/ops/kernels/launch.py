@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_tidegsa.ops.kernels.decay import span_tables
-from lit_tidegsa.ops.kernels.plan import Plan
+from lit_tidegsa.ops.kernels.plan import Plan, tiled
 
 
 def dense(tensors: Sequence[Tensor | None]) -> list[Any]:
@@ -17,6 +17,7 @@ def dense(tensors: Sequence[Tensor | None]) -> list[Any]:
 def over_chunks(kernel: Any, plan: Plan, inputs: Sequence[Tensor | None], *outputs: Tensor | None) -> None:
     """The first input is [B, T, H, D]. The grid has one axis, since its others end at 65,535."""
     like, *rest = dense(inputs)
+    plan = tiled(plan, kernel.__name__)
     spans = span_tables(plan.chunk, plan.precision == "bf16", like.device)
     with torch.cuda.device_of(like):
-        kernel[(plan.chunks(like),)](like, *rest, *outputs, spans, like.shape[1], plan, num_warps=4, num_stages=2)
+        kernel[(plan.chunks(like),)](like, *rest, *outputs, spans, like.shape[1], plan, num_stages=plan.stages)

@@ -1,7 +1,13 @@
-"""How one memory's work is cut into tiles, from its sizes, its type and the card."""
+"""How one memory's work is cut into tiles, from its sizes, its type and the card.
+
+Nothing is timed. An autotuner could choose other tiles after a restart, and they would round differently. The tiles
+are the widest that compile without spills, as `benchmarks/compiled.py` shows.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,14 +15,32 @@ from torch import Tensor
 
 WIDEST = 256
 """The largest address or payload: a program of the state pass holds a whole address in registers."""
-SMALLEST_CARD = 99 * 1024
-"""Bytes of shared memory. Every card since Ampere has this much, and the smallest tiles fit it."""
+LEAST_SHARED = 99 * 1024
+"""Every card since Ampere has this much shared memory, and the largest sizes have tiles that fit it."""
+
+
+class Card(NamedTuple):
+    capability: int
+    """90 for sm_90."""
+    shared: int
+    """Bytes of shared memory that one program may have."""
+
+
+def card_of(device: torch.device) -> Card:
+    """The interpreter plans as for an H100."""
+    if device.type != "cuda":
+        return Card(90, 227 * 1024)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """All that a chunkwise kernel is specialised on. The length and the batch size are no part of it."""
 
+    card: Card
+    precision: str
+    """What tensor cores are given: `bf16`, `tf32`, or `tf32x3`, which takes three products to be as exact as fp32."""
     heads: int
     address: int
     payload: int
@@ -26,14 +50,11 @@ class Plan:
     chunk: int
     levels: int
     """log2 of the chunk."""
-    address_block: int
-    payload_block: int
-    carry_block: int
-    """Payload channels that one program of the state pass owns."""
-    carry_stages: int
-    """Chunks that it keeps in flight."""
-    precision: str
-    """What tensor cores are given: `bf16`, `tf32`, or `tf32x3`, which takes three products to be as exact as fp32."""
+    address_block: int = 0
+    """The channels in a tile. `tiled` sets these and the next for a kernel."""
+    payload_block: int = 0
+    stages: int = 0
+    """The turns of a loop whose loads are in flight at once."""
 
     def chunks(self, like: Tensor) -> int:
         """How many there are in a [B, T, H, D] tensor, over all its sequences and heads."""
@@ -45,11 +66,6 @@ class Plan:
         return like.new_empty((self.chunks(like), *shape), dtype=dtype)
 
 
-def shared_memory(device: torch.device) -> int:
-    """Bytes that one program may have. The interpreter plans as for an A100."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 166912
-
-
 def plan_for(address: Tensor, payload: int, dtype: torch.dtype) -> Plan:
     """For a memory with this address, [B, T, H, A], that computes in `dtype`."""
     if dtype == torch.bfloat16:
@@ -58,25 +74,45 @@ def plan_for(address: Tensor, payload: int, dtype: torch.dtype) -> Plan:
         # tf32 has fp16's mantissa, and a range in which no state or gradient overflows.
         rounded = dtype == torch.float16 or torch.backends.cuda.matmul.fp32_precision == "tf32"
         precision = "tf32" if rounded else "tf32x3"
-    return _plan(int(address.shape[2]), int(address.shape[3]), int(payload), precision, shared_memory(address.device))
+    return _plan(card_of(address.device), precision, int(address.shape[2]), int(address.shape[3]), int(payload))
 
 
 @functools.cache
-def _plan(heads: int, address: int, payload: int, precision: str, shared: int) -> Plan:
+def _plan(card: Card, precision: str, heads: int, address: int, payload: int) -> Plan:
     address_pad, payload_pad = (max(16, triton.next_power_of_2(size)) for size in (address, payload))
-    half = precision == "bf16"
-    chunk = 64 if half else 32
-    return Plan(
-        heads=heads,
-        address=address,
-        payload=payload,
-        address_pad=address_pad,
-        payload_pad=payload_pad,
-        chunk=chunk,
-        levels=chunk.bit_length() - 1,
-        address_block=min(address_pad, 32),
-        payload_block=min(payload_pad, 64 if half else 32),
-        carry_block=min(payload_pad, 64 if half and address_pad <= 128 else 16),
-        carry_stages=2,
-        precision=precision,
-    )
+    levels = 6 if precision == "bf16" else 5
+    return Plan(card, precision, heads, address, payload, address_pad, payload_pad, 2**levels, levels)
+
+
+@functools.cache
+def tiled(plan: Plan, kernel: str) -> Plan:
+    """The plan of a kernel that gives each chunk a program."""
+    family, stages = plan.card.capability // 10, 2
+    if plan.precision != "bf16":
+        address, payload, stages = 32, 32, 1
+    elif kernel in ("prepare_kernel", "delta_kernel"):
+        address, payload = 64, 128 if plan.card.shared > LEAST_SHARED else 64
+    elif kernel == "oja_kernel":
+        address, payload = 32, 64
+    else:
+        # Only sm_90 and sm_100 can leave the right operand of a product in shared memory.
+        address, payload = 32 if family in (9, 10) else 16, 64
+        stages = 1 if family == 10 and kernel == "prepare_backward_kernel" else 2
+    blocks = min(address, plan.address_pad), min(payload, plan.payload_pad)
+    return dataclasses.replace(plan, address_block=blocks[0], payload_block=blocks[1], stages=stages)
+
+
+@functools.cache
+def tiled_carry(*plans: Plan) -> Sequence[Plan]:
+    """The plans of the state pass, one for each of the kernel's bodies. Triton may give each its own shared memory."""
+    operands = sum(2 * plan.chunk * plan.address_pad * (2 if plan.precision == "bf16" else 4) for plan in plans)
+    # The rest is for changes of layout.
+    stages = min(max((plans[0].card.shared - 40 * 1024) // operands, 1), 3)
+    return [
+        dataclasses.replace(
+            plan,
+            payload_block=min(plan.payload_pad, 64 if plan.precision == "bf16" and plan.address_pad <= 128 else 16),
+            stages=stages,
+        )
+        for plan in plans
+    ]

@@ -186,10 +186,11 @@ def read_backward_kernel(
         since_start = decayed(spans, SINCE_START, g, plan)
         reach = operand(q * since_start, plan)
         d_q = tl.zeros([plan.chunk, plan.address_block], tl.float32)
-        for row in range(0, plan.payload_pad, plan.payload_block):
+        # Pipelined, this loop would make ptxas wait on each of the kernel's products in turn.
+        for row in tl.range(0, plan.payload_pad, plan.payload_block, num_stages=1):
             other = operand(load_payload(y, place, row, plan), plan)
-            d_q = dot(other, tl.load(state_tile(states, chunk, row, start, plan)), d_q, plan)
             tl.store(state_tile(d_states, chunk, row, start, plan), dot(tl.trans(other), reach, None, plan))
+            d_q = dot(other, tl.load(state_tile(states, chunk, row, start, plan)), d_q, plan)
         d_q *= since_start
         d_g = decayed_backward(spans, SINCE_START, q * d_q, None, plan)
         a = load_address(address, place, start, plan)

@@ -18,19 +18,19 @@ DECODED_TOKENS = 8
 
 def unsupported(address_size: int, payload_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the kernels cannot run such a memory, if they cannot."""
-    if device.type == "cuda":
-        if torch.version.hip is not None:
-            return "it needs an NVIDIA GPU"
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            return "it needs a GPU of compute capability 8.0 or later"
-    elif device.type != "cpu" or not triton.knobs.runtime.interpret:
+    if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
         return "it needs a CUDA GPU"
+    if device.type == "cuda" and torch.version.hip is not None:
+        return "it needs an NVIDIA GPU"
+    card = plan.card_of(device)
+    if card.capability < 80:
+        return f"it needs a GPU of compute capability 8.0 or later, not {card.capability / 10}"
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"it computes in bf16, fp16 or fp32, not {dtype}"
     if max(address_size, payload_size) > plan.WIDEST:
         return f"it takes slot counts and head sizes up to {plan.WIDEST}, not {max(address_size, payload_size)}"
-    if (shared := plan.shared_memory(device)) < plan.SMALLEST_CARD:
-        return f"it needs {plan.SMALLEST_CARD // 1024} KB of shared memory, and the GPU has {shared // 1024} KB"
+    if card.shared < plan.LEAST_SHARED:
+        return f"it needs {plan.LEAST_SHARED // 1024} KB of shared memory, and the GPU has {card.shared // 1024} KB"
     return None
 
 
