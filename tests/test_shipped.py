@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import lit_tidegsa
-from lit_tidegsa.data.tokenizer import vocabulary_size
+from lit_tidegsa.data.cache import id_count
 from lit_tidegsa.nn.decoder import costs_of
 from lit_tidegsa.ops.chunkwise import CHUNK
 from lit_tidegsa.study import estimates
@@ -46,7 +46,7 @@ def no_network(monkeypatch):
 
 def shipped(name: str, *flags: str) -> Arm:
     config = parse_request(["--config", str(ROOT / f"configs/{name}.yaml"), *flags]).settings.config()
-    config = config.resolved(config.model.arch.vocab_size or vocabulary_size(config.data.tokenizer))
+    config = config.resolved(config.model.arch.vocab_size or id_count(config.data))
     return Arm(name, config, costs_of(config.model.arch, config.data.seq_len, config.tokens), ())
 
 
@@ -56,7 +56,8 @@ def planned(name: str, size: str | None) -> Plan:
 
 
 def check_run(config: RunConfig) -> None:
-    assert config.tokens <= (LAPTOP_TOKENS if config.data.source == "builtin:python" else config.data.max_tokens)
+    if not config.data.task_name:  # A task never runs out.
+        assert config.tokens <= (LAPTOP_TOKENS if config.data.source == "builtin:python" else config.data.max_tokens)
     if "swa" in config.model.arch.mixers:
         assert config.model.arch.window < config.data.seq_len
 
@@ -125,7 +126,8 @@ def test_24_banks_at_1b_are_warned_about():
 
 
 def test_the_docs_list_every_file_and_the_runs_of_each_study():
-    rows = [line.strip("|").split("|") for line in (ROOT / "docs/recipes.md").read_text("utf-8").splitlines()]
+    pages = [(ROOT / "docs" / name).read_text("utf-8") for name in ("recall.md", "recipes.md")]
+    rows = [line.strip("|").split("|") for page in pages for line in page.splitlines()]
     cells = {row[0].strip("` "): row for row in rows}
     assert {f"{name}.yaml" for name in CONFIGS} <= cells.keys()
     assert {name: int(cells[name][2]) for name in STUDIES} == {name: planned(name, None).runs for name in STUDIES}
@@ -140,7 +142,7 @@ def test_a_study_opens_with_a_tuned_laptop_size_and_keeps_its_arms_at_every_size
     first, *others = (planned(name, size) for study, size in SIZES if study == name)
     assert first.study.size == "laptop"
     assert len(first.study.spec.seeds) == 5
-    assert {arm.config.data.source for arm in first.arms.values()} == {"builtin:python"}
+    assert all(arm.config.data.source == "builtin:python" or arm.config.data.task_name for arm in first.arms.values())
     assert others
     for plan in (first, *others):
         assert plan.arms.keys() == first.arms.keys()

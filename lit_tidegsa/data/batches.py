@@ -31,9 +31,8 @@ def check_supply(corpus: Corpus, config: DataConfig, steps: int) -> None:
     given, defaults = config.flat(), DataConfig().flat()
     if ignored := [f"data.{key}" for key in config.unread if given[key] != defaults[key]]:
         log.warning(f"{config.source} does not read {', '.join(ignored)}")
-    if shapes := config.shapes:
-        chance = sum(shape.chance * shape.queries for shape in shapes) / sum(shape.queries for shape in shapes)
-        log.info(f"Chance on {config.source} is an accuracy of {chance:.3f}")
+    if config.chance is not None:
+        log.info(f"Chance on {config.source} is an accuracy of {config.chance:.3f}")
         return
     sequences = (corpus.tokens["train"] - 1) // config.seq_len
     if sequences < 1:

@@ -1,5 +1,6 @@
 """The settings under `data`."""
 
+import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -77,6 +78,13 @@ class DataConfig(Section):
     def shapes(self) -> list[Shape]:
         """The difficulties that a task's examples take in turn."""
         return self.task.shapes(self.task_name, self.seq_len) if self.task_name else []
+
+    @property
+    def chance(self) -> float | None:
+        """The accuracy on a task's held-out answers without the skill that it tests. None if the source is text."""
+        shapes = self.shapes
+        weights = [shape.queries * len(range(n, self.task.examples, len(shapes))) for n, shape in enumerate(shapes)]
+        return statistics.fmean([shape.chance for shape in shapes], weights) if shapes else None
 
     @property
     def unread(self) -> list[str]:

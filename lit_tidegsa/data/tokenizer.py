@@ -79,7 +79,7 @@ class Tokenizer:
         start, whole = (self._model.decode(part, skip_special_tokens=False) for part in (before, before + ids))
         return whole[len(start) :] if whole.startswith(start) else self._model.decode(ids, skip_special_tokens=False)
 
-    def spelling(self, special: int) -> str:
+    def spelling(self, special: int) -> str | None:
         """A special token as the vocabulary writes it."""
         return _END_OF_TEXT[0] if self._model is None else self._model.id_to_token(special)
 

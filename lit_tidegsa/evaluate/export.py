@@ -1,6 +1,7 @@
 """Writing a model as a folder that `lit_tidegsa.load` reads, and transformers too if it is a Llama."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -18,7 +19,7 @@ from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.evaluate.tables import packing_of
-from lit_tidegsa.train.stored import Origin, exported, llama
+from lit_tidegsa.train.stored import exported, llama
 from lit_tidegsa.train.stored.folders import WEIGHTS
 from lit_tidegsa.train.stored.model import fingerprint_of
 
@@ -50,15 +51,15 @@ def export(subject: Subject, folder: Path) -> bool:
     config["bos_token_id"] = None if tokenizer is None else [*tokenizer.opening, tokenizer.end_of_text][0]
     config["eos_token_id"] = None if tokenizer is None else tokenizer.end_of_text
     exact = packing is None and dtype in (torch.float32, torch.float64)
-    run_id = subject.run_id if exact else None
-    origin = Origin(subject.config, subject.token_counts, subject.data_fingerprint, run_id, subject.step)
+    origin = subject if exact else dataclasses.replace(subject, run_id=None)
     notes = exported.notes_of(config, fingerprint_of(weights), tokenizer, origin)
 
     with _appearing(folder) as staging:
         _write_json(staging / "config.json", config)
         (staging / exported.NOTES).write_text(json.dumps(notes), encoding="utf-8")
-        save_file(llama.their_names(weights) if as_llama else weights, staging / WEIGHTS, {"format": "pt"})
-        shutil.copymode(staging / "config.json", staging / WEIGHTS)  # safetensors lets only the owner read it.
+        _write_tensors(staging / WEIGHTS, llama.their_names(weights) if as_llama else weights)
+        if subject.row_gradients is not None:
+            _write_tensors(staging / exported.GRADIENTS, subject.row_gradients)
         if tokenizer is not None:
             (staging / "tokenizer.json").write_bytes(tokenizer.portable_definition().encode())
             _write_json(staging / "tokenizer_config.json", _tokenizer_config(tokenizer, config))
@@ -85,6 +86,11 @@ def _tokenizer_config(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
+
+
+def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, path, {"format": "pt"})
+    shutil.copymode(path.with_name("config.json"), path)  # safetensors lets only the owner read it.
 
 
 def _write_json(path: Path, data: Any) -> None:

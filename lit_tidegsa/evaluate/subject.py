@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.nn.decoder import Decoder
-from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.stored import Origin
 
 
 @dataclass(frozen=True)
-class Subject:
+class Subject(Origin):
     """What is measured. A model that was trained elsewhere has only a name, weights and perhaps a tokenizer."""
 
     name: str
@@ -21,15 +20,6 @@ class Subject:
     stored_tokenizer: Tokenizer | None = None
     context: int = 2048
     """The length that it was trained at, as far as is known."""
-    config: RunConfig | None = None
-    token_counts: Tensor | None = None
-    """How often each id occurred in training."""
-    data_fingerprint: str | None = None
-    run_id: str | None = None
-    """The MLflow run that trained exactly these weights."""
-    step: int = 0
-    row_gradients: dict[str, Tensor] | None = None
-    """What `model.probe_gradients` gathered in training."""
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -24,6 +24,8 @@ from lit_tidegsa.files import digest
 
 Rows = list[dict[str, Any]]
 
+_RULER_ITEMS = 500
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -97,10 +99,17 @@ def _ruler(subject: Subject, choice: Choice, settings: Settings) -> Finding:
     adapter = Adapter(subject, settings.context or sys.maxsize, settings.batch_tokens)
     rows: Rows = []
     items: Rows = []
+    lacks = []
     for length in settings.lengths or RULER_LENGTHS:
         with tasks.contained(choice):
-            (row,), some, _ = _run(adapter, ruler.load(choice, subject.tokenizer, length), choice.name, settings.limit)
-        rows.append({"length": length, "items": len(some), "value": row["value"], "stderr": row["stderr"]})
+            loaded = ruler.load(choice, subject.tokenizer, length)
+            (row,), some, results = _run(adapter, loaded, choice.name, settings.limit)
+        prompts = subject.tokenizer.encode([item["arguments"][0][0] for item in results["samples"][choice.name]])
+        sizes = {"length": length, "prompt tokens": round(statistics.fmean(map(len, prompts))), "items": len(some)}
+        rows.append(sizes | {"value": row["value"], "stderr": row["stderr"]})
+        if (fitted := results["n-samples"][choice.name]["original"]) < _RULER_ITEMS:
+            lacks.append(f"At {length:,} tokens, only {fitted} of the {_RULER_ITEMS} items fit.")
+            log.warning(f"{choice.name}: {lacks[-1]}")
         items += [{"length": length, **item} for item in some]
     key = settings.key(choice.name, [choice])
     metrics = {str(row["length"]): row["value"] for row in rows}
@@ -109,6 +118,7 @@ def _ruler(subject: Subject, choice: Choice, settings: Settings) -> Finding:
         f"Items from the generators of lm-eval {lm_eval.__version__}, sized by the model's tokenizer. "
         f"The model's own context is {subject.context:,} tokens.{_cuts(adapter, key)}"
     )
+    caption = " ".join([caption, *lacks])
     return Finding(key, metrics, rows, lambda: figures.by_length(key, rows), caption, attached=_as_file(items))
 
 

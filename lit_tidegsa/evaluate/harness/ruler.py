@@ -25,8 +25,8 @@ def load(choice: Choice, tokenizer: Tokenizer, length: int) -> dict[str, Any]:
         rows = _generated(generator, tokenizer, length, choice.name)
     except _DoesNotFit:
         raise UserError(
-            f"{choice.name}: its items do not fit in {length:,} tokens of this tokenizer. A byte tokenizer or a small "
-            "vocabulary needs many tokens for RULER's English; the offline recall tasks do not"
+            f"{choice.name}: its items do not fit in {length:,} tokens of this tokenizer, and a small vocabulary "
+            "needs many. Try greater --lengths, or the recall tasks such as needle"
         ) from None
     config["process_results"] = lambda row, results: {"score": graded(row, results)[str(length)]}
     config["metric_list"] = [{"metric": "score", "aggregation": "mean", "higher_is_better": True}]

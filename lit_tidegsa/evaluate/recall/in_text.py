@@ -11,6 +11,7 @@ from lit_tidegsa.data.task_config import READS, TaskConfig, chance
 from lit_tidegsa.data.tasks import Draws, draw_facts
 from lit_tidegsa.evaluate.finding import NotApplicable
 from lit_tidegsa.evaluate.recall.quiz import Cell, DoesNotFit, Quiz
+from lit_tidegsa.evaluate.scoring import opening_of
 from lit_tidegsa.evaluate.subject import Subject
 
 KEYS = """
@@ -56,6 +57,7 @@ class InText:
         self.task, self.tokenizer = task, subject.tokenizer
         if self.tokenizer.loses(" ".join([*KEYS, "1234 5678 9012"])):
             raise NotApplicable(f"{task} does not apply: the tokenizer cannot spell English words and numbers")
+        self.opening = np.array(opening_of(subject) or [self.tokenizer.end_of_text])
         self.writes = TaskConfig().writes if "writes" in READS[task] else 1
         top = min(subject.context, _LONGEST_BY_DEFAULT)
         self.pairs: tuple[int, ...] = (2, 4, 8, 16)
@@ -81,7 +83,7 @@ class InText:
         depths = np.sort(draws.below(2**20, len(stated))) / 2**20 * ("noise" in READS[self.task])
         filler = draws.below(len(FILLER), cell.length)
 
-        least = len(self._ids("".join([*stated, question, answer]).lstrip()))
+        least = len(self._ids("".join([*stated, question, answer]).lstrip())) - 1
         if least > cell.length:
             raise DoesNotFit("their sentences take more tokens than that")
         count = int(np.searchsorted(self._filler_sizes[filler].cumsum(), cell.length - least, "right"))
@@ -89,16 +91,15 @@ class InText:
             sentences = np.array([FILLER[number] for number in filler[:count]], object)
             sentences = np.insert(sentences, (depths * (count + 1)).astype(int), stated)
             prompt = "".join([*sentences, question]).lstrip()
-            if len(whole := self._ids(prompt + answer)) <= cell.length:
+            if len(whole := self._ids(prompt + answer)) - 1 <= cell.length:
                 break
             count -= 1
 
         # A token that spans the end of the prompt counts as part of the answer.
         read = self._ids(prompt)[: len(whole) - 1]
         start = int(np.append(read != whole[: len(read)], True).argmax())
-        inputs = np.append(self.tokenizer.end_of_text, whole[:-1])
-        places, depth = np.arange(start, len(whole)), prompt.index(answer) / len(prompt.removesuffix(question))
-        return Quiz(inputs, places, np.zeros_like(places), whole[None, start:], np.array([depth]))
+        places, depth = np.arange(start, len(whole)) - 1, prompt.index(answer) / len(prompt.removesuffix(question))
+        return Quiz(whole[:-1], places, np.zeros_like(places), whole[None, start:], np.array([depth]))
 
     def _ids(self, text: str) -> np.ndarray:
-        return np.asarray(self.tokenizer.encode([text])[0], np.int64)
+        return np.append(self.opening, self.tokenizer.encode([text])[0]).astype(np.int64)

@@ -55,7 +55,8 @@ def measure(
     data = subject.config.data if subject.config else None
     form: Form = InIds(name, data) if data and data.task_name else InText(name, subject)
     pairs, lengths = sorted(set(pairs or ())), sorted(set(lengths or ()))
-    if "pairs" not in READS[name]:
+    if pairs and "pairs" not in READS[name]:
+        log.warning(f"{name} always has one pair; multi-needle takes a number of them")
         pairs = []
     examples = limit or form.examples
     main, others = _grid(form, name, pairs, lengths)
@@ -63,10 +64,11 @@ def measure(
     marks, left_out = _mark_cells(subject, form, name, main, examples, batch_tokens)
     if not marks:
         raise (UserError if pairs or lengths else NotApplicable)(
-            f"{name}: no example fits, as with {left_out[-1]}. Ask for fewer pairs or a greater length"
+            f"{name}: no example fits, not even with {left_out[Cell(main[0].pairs, main[-1].length)]}. "
+            "Ask for fewer pairs or a greater length"
         )
     if pairs or lengths:
-        for reason in left_out:
+        for reason in left_out.values():
             log.warning(f"{name}: left out {reason}")
     main = list(marks)
     overall = Marks.pooled(list(marks.values()))
@@ -104,15 +106,15 @@ def _grid(form: Form, name: str, pairs: list[int], lengths: list[int]) -> tuple[
 
 def _mark_cells(
     subject: Subject, form: Form, name: str, cells: list[Cell], examples: int, batch_tokens: int
-) -> tuple[dict[Cell, Marks], list[str]]:
+) -> tuple[dict[Cell, Marks], dict[Cell, str]]:
     """Also why each missing cell is left out. Keeping those of its examples that fit would flatter it."""
-    marks, left_out = {}, []
+    marks, left_out = {}, {}
     for cell in cells:
         label = f"{cell.pairs} {'pairs' if cell.pairs > 1 else 'pair'} in {cell.length} tokens"
         try:
             quizzes = [form.quiz(cell, index) for index in range(examples)]
         except DoesNotFit as reason:
-            left_out.append(f"{label}: {reason}")
+            left_out[cell] = f"{label} ({reason})"
             continue
         size, chance = max(1, batch_tokens // cell.length), form.chance(cell.pairs)
         firsts = tracked(range(0, examples, size), f"{name}, {label}")

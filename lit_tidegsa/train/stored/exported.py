@@ -18,12 +18,13 @@ from lit_tidegsa.files import digest
 from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.train.config import OBJECT_KEYS, RunConfig
 from lit_tidegsa.train.stored.folders import Folder, HubFolder, InFolder
-from lit_tidegsa.train.stored.model import Origin
+from lit_tidegsa.train.stored.model import Origin, fingerprint_of
 from lit_tidegsa.train.stored.settings import Settings
 
 FORMAT = 1
 MODEL_TYPE = "lit_tidegsa"
 NOTES = "tidegsa.json"
+GRADIENTS = "row_gradients.safetensors"
 _SAMPLE = "A \u00e9 e\u0301\n"  # A normaliser or an added space would change it.
 
 
@@ -51,6 +52,7 @@ def notes_of(config: dict[str, Any], weights_fingerprint: str, tokenizer: Tokeni
         "step": origin.step,
         "data_fingerprint": origin.data_fingerprint,
         "config": run_config,
+        "row_gradients": None if origin.row_gradients is None else fingerprint_of(origin.row_gradients),
         "token_counts": None if origin.token_counts is None else origin.token_counts.tolist(),
     }
 
@@ -92,20 +94,35 @@ class _WithNotes(InFolder):
         if not self._is_sealed(notes):
             log.warning(f"{self.name} has changed since it was exported, so its notes on training no longer apply")
             return Origin()
-        origin = Origin(step=notes.size("step", least=0), token_counts=self._counts(notes))
-        for key in ("run_id", "data_fingerprint"):
-            if (value := notes.get(key)) is not None and not (isinstance(value, str) and value.isalnum()):
-                raise notes.refusal(key, "expected hex digits or null")
-            origin = replace(origin, **{key: value})
+        return Origin(
+            config=self._run_config(notes),
+            token_counts=self._counts(notes),
+            data_fingerprint=_hex(notes, "data_fingerprint"),
+            run_id=_hex(notes, "run_id"),
+            step=notes.size("step", least=0),
+            row_gradients=self._gradients(notes),
+        )
+
+    def _run_config(self, notes: Settings) -> RunConfig | None:
         if (config := notes.get("config")) is None:
-            return origin
+            return None
         try:
             run = RunConfig.from_dict(config)
         except (SettingError, OverflowError) as error:
-            raise UserError(f"{notes.where}: config: {error} It may come from a later release.") from None
+            raise UserError(f"{notes.where}: config: is damaged, or from a later release: {error}") from None
         if run.model.arch.mixers != self.arch.mixers:  # Only the mixers in config.json have been trusted.
-            run = replace(run, model=replace(run.model, arch=self.arch))
-        return replace(origin, config=run)
+            return replace(run, model=replace(run.model, arch=self.arch))
+        return run
+
+    def _gradients(self, notes: Settings) -> dict[str, torch.Tensor] | None:
+        if (fingerprint := notes.get("row_gradients")) is None:
+            return None
+        path = self.folder.find(GRADIENTS)
+        found = {} if path is None else self.folder.mapped(path)
+        if fingerprint_of(found) != fingerprint:
+            log.warning(f"{self.name}: {GRADIENTS} is missing or has changed, so it counts as never recorded")
+            return None
+        return {name: tensor.clone() for name, tensor in found.items()}
 
     def _is_sealed(self, notes: Settings) -> bool:
         try:
@@ -134,6 +151,12 @@ def _spells_bytes(path: Path) -> bool:
     if theirs is None or theirs.fingerprint != Tokenizer(ours, as_bytes.end_of_text, as_bytes.size).fingerprint:
         return False
     return theirs.size == as_bytes.size and list(theirs.encode([_SAMPLE])[0]) == list(_SAMPLE.encode())
+
+
+def _hex(notes: Settings, key: str) -> str | None:
+    if (value := notes.get(key)) is not None and not (isinstance(value, str) and value.isalnum()):
+        raise notes.refusal(key, "expected hex digits or null")
+    return value
 
 
 def _seal(config: dict[str, Any], weights_fingerprint: str, tokenizer: Tokenizer | None) -> str:

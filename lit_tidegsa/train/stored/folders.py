@@ -58,17 +58,19 @@ class Folder:
             )
         found: dict[str, Tensor] = {}
         for path in self._shards():
-            try:
-                shard = load_file(path)
-            except (OSError, SafetensorError, RuntimeError, ValueError) as error:
-                raise UserError(
-                    f"{self.name}: {path.name} is cut short or damaged ({error}); copy or download it again"
-                ) from None
-            for name, tensor in shard.items():
+            for name, tensor in self.mapped(path).items():
                 if (ours := renamed(name, renames or {})) in found:
                     raise UserError(f"{self.name}: holds {name!r} twice")
                 found[ours] = tensor
         return found
+
+    def mapped(self, path: Path) -> dict[str, Tensor]:
+        try:
+            return load_file(path)
+        except (OSError, SafetensorError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"{self.name}: {path.name} is cut short or damaged ({error}); copy or download it again"
+            ) from None
 
     def _shards(self) -> list[Path]:
         if whole := self.find(WEIGHTS):

@@ -18,17 +18,19 @@ TABLES = "banks.tables."
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Origin:
     """What is known of the training of a model that this package trained."""
 
     config: RunConfig | None = None
     token_counts: Tensor | None = None
+    """How often each id occurred in training."""
     data_fingerprint: str | None = None
     run_id: str | None = None
-    """None once the weights have been rounded or packed."""
+    """The MLflow run that trained exactly these weights."""
     step: int = 0
     row_gradients: dict[str, Tensor] | None = None
+    """What `model.probe_gradients` gathered in training."""
 
 
 @dataclass

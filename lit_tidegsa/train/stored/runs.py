@@ -33,8 +33,14 @@ class Checkpoint(Stored):
 
     def origin(self) -> Origin:
         saved = self._saved
-        counts = saved.token_counts.clone()
-        return Origin(saved.config, counts, saved.data_fingerprint, saved.run_id, saved.step, saved.row_gradients)
+        return Origin(
+            config=saved.config,
+            token_counts=saved.token_counts.clone(),
+            data_fingerprint=saved.data_fingerprint,
+            run_id=saved.run_id,
+            step=saved.step,
+            row_gradients=saved.row_gradients,
+        )
 
 
 def checkpoint_of(run_id: str) -> Path:

@@ -47,6 +47,14 @@ def test_an_export_carries_what_its_checkpoint_knows(checkpoint, tidegsa, tmp_pa
     assert len({path.stat().st_mode for path in (tmp_path / "empty").iterdir()}) == 1
 
 
+def test_recorded_gradients_travel_too(checkpoint, tmp_path):
+    recorded = {"row_energy": torch.rand(1, 270).double(), "steps": torch.tensor(4)}
+    export.export(dataclasses.replace(open_subject(checkpoint), row_gradients=recorded), out := tmp_path / "out")
+    assert_close(open_subject(out).row_gradients, recorded, atol=0, rtol=0)
+    (out / "row_gradients.safetensors").unlink()
+    assert open_subject(out).row_gradients is None
+
+
 def test_a_loggers_arguments_stay_out(checkpoint, tmp_path):
     subject = open_subject(checkpoint)
     config = subject.config.updated({"trainer.logger": {"class_path": "a.B", "init_args": {"key": "open sesame"}}})

@@ -92,6 +92,23 @@ def test_a_task_or_group_of_ones_own(project, llama, made_up_data, tmp_path, mon
     assert shown.key == "eval/mine.local.shots_2" and plain.inputs != shown.inputs == again.inputs
 
 
+def test_the_manuals_task_scores_the_same_through_lm_evals_own_entry_point(subject, tmp_path):
+    import lm_eval
+
+    page = (Path(__file__).parents[3] / "docs/evaluation.md").read_text(encoding="utf-8")
+    (definition := tmp_path / "capitals.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    rows = [{"country": "a", "cities": ["Paris", "stone light 42"], "answer": answer} for answer in (0, 0, 1)]
+    (choice,), _ = select([f"{definition}={write_rows(tmp_path / 'rows.jsonl', rows)}"])
+    theirs = lm_eval.simple_evaluate(
+        model=Adapter(subject),
+        tasks=list(tasks.load(choice)["tasks"].values()),
+        task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
+    )["results"]["capitals"]
+    ours = measure(subject, choice, Settings()).metrics
+    assert (ours["acc"], ours["acc_stderr"]) == pytest.approx((theirs["acc,none"], theirs["acc_stderr,none"]))
+    assert ours["acc"] == pytest.approx(2 / 3)
+
+
 def test_lm_evals_own_names_and_tags_read_their_data_sets(subject, made_up_data, monkeypatch):
     import datasets
 
@@ -183,6 +200,15 @@ def test_ruler_reports_the_lengths_that_ran_and_no_others(subject, monkeypatch):
     finding = measure(subject, Choice("ruler_fwe"), Settings(limit=2, lengths=(1024, 1536)))
     assert finding.metrics == {"1024": 1, "1536": 0, "mean": 0.5, "items": 4, "cut": 0}
     assert sizes == pytest.approx([1024, 1024, 1536, 1536], rel=0.15) and "png" in files_of(finding)
+
+
+def test_ruler_says_when_its_generator_drops_items(subject, monkeypatch):
+    from lm_eval.tasks.ruler import qa_utils
+
+    questions = [{"query": "a", "outputs": ["note"], "context": [int(index % 5 > 0)]} for index in range(500)]
+    monkeypatch.setattr(qa_utils, "read_squad", lambda: (questions, ["a note", "#" * 1024]))
+    finding = measure(subject, Choice("ruler_qa_squad"), Settings(limit=1, lengths=(1024,)))
+    assert "only 100 of the 500 items fit" in finding.caption and finding.rows[0]["prompt tokens"] < 400
 
 
 @pytest.mark.parametrize("name", ["ruler_vt", "ruler_cwe"])

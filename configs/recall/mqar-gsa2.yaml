@@ -1,0 +1,17 @@
+# GSA2 on the examples of mqar.yaml.
+model:
+  arch:
+    d_model: 64
+    n_layers: 2
+    n_heads: 2
+    mlp_hidden: 64
+    mixers: [gsa2]
+    gsa2: {slots: 16}
+  optim: {lr: 3.0e-3, warmup: 0.1}
+data:
+  source: task:mqar
+  seq_len: 24
+  batch_size: 32
+  task: {pairs: [2, 4, 8], queries: 8, keys: 16, values: 16, examples: 600}
+trainer:
+  max_steps: 400

@@ -1,0 +1,27 @@
+# What do GSA2's gates, activation, slots and decay start do when a key gets a new value? The arms are recall-mqar's.
+# A seed either leaves the plateau at chance within the run or does not, so look at the seeds and not only the means.
+name: recall-overwrite
+base: ../configs/recall/overwrite-gsa2.yaml
+seeds: [0, 1, 2, 3, 4]
+metric: test/accuracy
+direction: maximize
+margin: 0.02
+tune: {space: {model.optim.lr: {choices: [1.5e-3, 3.0e-3, 6.0e-3]}}}
+baseline: gsa2
+arms:
+  gsa2: {}
+  key-coupled: {set: {model.arch.gsa2.key_gates: coupled}}
+  value-coupled: {set: {model.arch.gsa2.value_gates: coupled}}
+  both-coupled: {set: {model.arch.gsa2.key_gates: coupled, model.arch.gsa2.value_gates: coupled}}
+  activation: {grid: {model.arch.gsa2.activation: [softmax, identity]}}
+  # The key scale leaves softmax nearly uniform, so this arm tells the activation from the scale.
+  softmax-unscaled: {set: {model.arch.gsa2.activation: softmax, model.arch.gsa2.scaling: none}}
+  slots: {grid: {model.arch.gsa2.slots: [4, 8, 32]}}
+  fast-decay: {set: {model.arch.gsa2.key_decay_init: fast}}
+sizes:
+  laptop: {}
+  gpu:
+    data.seq_len: 256
+    data.batch_size: 256
+    data.task: {pairs: [4, 8, 16, 32], queries: 64, keys: 1024, values: 1024, examples: 3000}
+    trainer.max_steps: 10_000
