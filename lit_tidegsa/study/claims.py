@@ -5,6 +5,7 @@ Launchers that share `./mlruns` lock files. Launchers on several machines lock i
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -66,12 +67,13 @@ def database_url() -> str | None:
         # A stray character would make part of the password pass for the host, which error messages show.
         parts = urlsplit(url)
         sound = rest.count("@") == parts.netloc.count("@") <= 1 and parts.port != 0
+        sound = sound and not re.search(r"%(?![0-9A-Fa-f]{2})|%00|\s", url)
     except ValueError:
         sound = False
     if scheme.partition("+")[0] not in ("postgres", "postgresql") or not sound:
         raise UserError(
-            f"{STORAGE_VARIABLE}: expected postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @ / ? # [ ] % in "
-            "the password percent-encoded. Unset it to keep Optuna's journal in ./mlruns"
+            f"{STORAGE_VARIABLE}: expected postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any space or "
+            "@ / ? # [ ] % in the password percent-encoded. Unset it to keep Optuna's journal in ./mlruns"
         )
     return f"postgresql://{rest}"
 

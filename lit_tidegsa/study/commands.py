@@ -9,6 +9,7 @@ from collections import Counter
 from lit_tidegsa.console import log, stdout
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.study import slurm
+from lit_tidegsa.study.measures import check_inputs
 from lit_tidegsa.study.plan import Plan, make_plan
 from lit_tidegsa.study.plan_view import PlanView, plain_table
 from lit_tidegsa.study.spec import Study, read_study
@@ -17,7 +18,7 @@ from lit_tidegsa.train.processes import die_with_parent
 
 def plan(options: Namespace) -> int:
     for study in _studies(options):
-        view = PlanView(make_plan(study), options.time, options.device_gb)
+        view = PlanView(_checked_plan(study), options.time, options.device_gb)
         if options.json:
             print(json.dumps(view.to_json(), indent=1))
         else:
@@ -30,7 +31,7 @@ def sweep(options: Namespace) -> int:
     from lit_tidegsa.study.sweep import Sweep
 
     die_with_parent()
-    plans = [make_plan(study) for study in _studies(options)]
+    plans = [_checked_plan(study) for study in _studies(options)]
     retry = getattr(options, "retry_diverged", False)
     if getattr(options, "slurm", None):
         return _submit(plans, options)
@@ -93,6 +94,13 @@ def report(options: Namespace) -> int:
     for study in _studies(options):
         publish(study, options.metric, options.direction, options.json)
     return 0
+
+
+def _checked_plan(study: Study) -> Plan:
+    """`status` and `report` do without this check, so that they need neither lm-eval nor the measured files."""
+    made = make_plan(study)
+    check_inputs(study, made.measurements)
+    return made
 
 
 def _studies(options: Namespace) -> list[Study]:

@@ -10,6 +10,8 @@ from typing import Any
 
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.files import digest
+from lit_tidegsa.study.measures import Measurement, source_of
+from lit_tidegsa.study.outcomes import Outcome, as_listed, outcome
 from lit_tidegsa.study.plan import Arm, Plan, make_plan
 from lit_tidegsa.study.spec import Direction, Study, TuneSpec
 from lit_tidegsa.train.config import RunConfig
@@ -89,9 +91,10 @@ class Trial:
 
 class Jobs:
     def __init__(self, plan: Plan, fingerprints: Mapping[str, str | None], runs: list[Run]) -> None:
-        """`fingerprints` is by `data_tag`. No run matches data whose fingerprint is not known."""
+        """`fingerprints` is by `data_tag`, with each measurement's key by its `tag`. Nothing matches a None."""
         self.plan, self.spec = plan, plan.study.spec
         self._data = {name: fingerprints[data_tag(arm.config.data)] for name, arm in plan.arms.items()}
+        self._measured = [(one, fingerprints.get(one.tag)) for one in plan.measurements]
         self._keys: dict[str, str] = {}
         self._runs: dict[str, Run] = {}
         self._retried: dict[str, set[str]] = {}
@@ -108,7 +111,7 @@ class Jobs:
             if RETRIED_TAG in run.tags:
                 self._retried.setdefault(run.tags[RETRIED_TAG], set()).add(run.id)
             if known is None or known.id == run.id or known.ending not in RESULTS:
-                self._runs[key] = run
+                self._runs[key] = as_listed(run, self._measured) if self._measured else run
         if any(run.tags.get(ROLE_TAG) == "tuning" for run in runs):
             self._tuning, self._final = {}, {}
 
@@ -120,12 +123,45 @@ class Jobs:
     def run(self, job: Job) -> Run | None:
         return self._runs.get(job.key)
 
-    def has_result(self, job: Job) -> bool:
+    def attempts(self) -> dict[str, int]:
+        """By run id."""
+        return {run.id: attempts(run) for run in self._runs.values()}
+
+    def is_trained(self, job: Job) -> bool:
         run = self.run(job)
         return run is not None and run.ending in RESULTS and run.tags.get(UNJUDGED_TAG) != "true"
 
+    def has_result(self, job: Job) -> bool:
+        """Whether the metric that it is judged by is final."""
+        return self.is_trained(job) and (not self._measured or self.goal_measurement(job) not in self.due(job))
+
     def is_done(self, job: Job) -> bool:
-        return self.has_result(job)
+        return self.is_trained(job) and not self.due(job)
+
+    def due(self, job: Job) -> list[Measurement]:
+        """The measurements that a completed run lacks, failed ones too. A trial needs only the one that scores it."""
+        if not self._measured or (run := self.run(job)) is None or run.ending != Ending.COMPLETED:
+            return []
+        wanted = [one for one, _ in self._measured if job.trial is None or one is self.goal_measurement(job)]
+        return [one for one in wanted if (found := self.outcome(run, one)) is None or found.state == "failed"]
+
+    def goal_measurement(self, job: Job) -> Measurement | None:
+        return self.measurement_of(self.spec.metric if job.trial is None else self.spec.tuning_goal[0])
+
+    def measurement_of(self, metric: str) -> Measurement | None:
+        source = source_of(metric, self.plan.measurements)
+        return source[0] if source else None
+
+    def key_of(self, measurement: Measurement | None) -> str | None:
+        return next((key for one, key in self._measured if one is measurement), None)
+
+    def outcome(self, run: Run, measurement: Measurement) -> Outcome | None:
+        return outcome(run.tags, self.key_of(measurement))
+
+    def failed_measurements(self, job: Job) -> list[str]:
+        run = self.run(job)
+        outcomes = [(one, self.outcome(run, one)) for one in self.due(job)] if run else []
+        return [f"{one.name} failed: {found.cause}" for one, found in outcomes if found]
 
     def retries(self, arm: Arm) -> int:
         """How many of the arm's final runs diverged and were set aside."""
@@ -135,6 +171,8 @@ class Jobs:
         if arm.name not in self._groups:
             tune = self.spec.tune
             tuning = [tune.to_dict(), list(tune.space), self.spec.tuning_goal] if tune else None
+            if tuning and (scorer := self.measurement_of(self.spec.tuning_goal[0])):
+                tuning.append(self.key_of(scorer))  # Scores on other items would have led to other proposals.
             self._groups[arm.name] = digest([self._settings_key(arm, {}), self._data[arm.name] or arm.identity, tuning])
         return self._groups[arm.name]
 
@@ -218,13 +256,17 @@ class Jobs:
 
 
 def stored_jobs(
-    study: Study, store: Store | None, fingerprint: Callable[[DataConfig, dict[str, Any]], str | None]
+    study: Study,
+    store: Store | None,
+    fingerprint: Callable[[DataConfig, dict[str, Any]], str | None],
+    measurement_key: Callable[[Measurement, str | None], str | None] = lambda _, noted: noted,
 ) -> tuple[Jobs, str]:
-    """A study's jobs as a store has them, and its experiment's id. `fingerprint` is given the `noted_data`."""
+    """A study's jobs as a store has them, and its experiment's id. The callables get what the last sweep noted."""
     experiment_id, tags = (store.find_experiment(study.spec.name) if store else None) or ("", {})
     plan = make_plan(study, lambda data: noted_data(tags, data).get("vocab_size"))
     sources = {data_tag(arm.config.data): arm.config.data for arm in plan.arms.values()}
     fingerprints = {tag: fingerprint(data, noted_data(tags, data)) if tags else None for tag, data in sources.items()}
+    fingerprints |= {one.tag: measurement_key(one, tags.get(one.tag)) for one in plan.measurements if tags}
     return Jobs(plan, fingerprints, store.runs(experiment_id) if store and experiment_id else []), experiment_id
 
 

@@ -23,6 +23,7 @@ from lit_tidegsa.study.jobs import (
     Trial,
     attempts,
 )
+from lit_tidegsa.study.outcomes import Outcome
 from lit_tidegsa.study.plan import Plan
 from lit_tidegsa.study.workers import Worker
 from lit_tidegsa.train.tracking import PARENT_TAG, STUDY_KEY_TAG, Ending, Run, Store, last_checkpoint
@@ -40,8 +41,11 @@ class Ledger:
         for tag, note in notes.items():
             self.store.tag_experiment(self.experiment, tag, json.dumps(note))
         fingerprints = {tag: str(note["fingerprint"]) for tag, note in notes.items()}
+        for measurement in plan.measurements:
+            fingerprints[measurement.tag] = measurement.key()
+            self.store.tag_experiment(self.experiment, measurement.tag, fingerprints[measurement.tag])
         self.jobs = Jobs(plan, fingerprints, self.store.runs(self.experiment))
-        self.journal = search.Journal(plan.study, claims)
+        self.journal = search.Journal(plan.study, claims, self.jobs.key_of(self.jobs.measurement_of(self.spec.metric)))
 
     def refresh(self, job: Job) -> Run | None:
         """Take in what other launchers, and the job's own processes, have recorded."""
@@ -87,10 +91,19 @@ class Ledger:
         }
         return self.store.new_run(self.experiment, job.name + suffix, tags)
 
+    def begin_measuring(self, run: Run) -> None:
+        self.store.log(run.id, tags={ATTEMPTS_TAG: str(attempts(run) + 1)})
+
     def end(self, worker: Worker) -> None:
-        """Record how the training ended, where the run could not say so itself."""
+        """Record how the training or measuring ended, where the process could not say so itself."""
         job, run = worker.job, self.store.run(worker.run_id)
         if run is None:
+            return
+        if worker.measurement is not None:
+            found = self.jobs.outcome(run, worker.measurement)
+            if (found is None or found.state == "failed") and not worker.was_stopped:
+                failure = Outcome("failed", worker.cause, attempt=attempts(run))
+                self.store.log(run.id, tags=failure.tag(str(self.jobs.key_of(worker.measurement))))
             return
         if (step := self.pruning_step(job, run.id)) is not None:
             self.store.log(run.id, tags={_PRUNED_AT_TAG: str(step)})

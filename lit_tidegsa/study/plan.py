@@ -12,7 +12,8 @@ from lit_tidegsa.nn.decoder import costs_of
 from lit_tidegsa.schema import alternatives
 from lit_tidegsa.study import matching
 from lit_tidegsa.study.arms import Draft, expand
-from lit_tidegsa.study.spec import Match, Study, usual_direction
+from lit_tidegsa.study.measures import Measurement, listed_in, source_of
+from lit_tidegsa.study.spec import Match, Study, known_direction
 from lit_tidegsa.train import scores
 from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
 from lit_tidegsa.train.identity import ARCH, settings_key, unread_keys
@@ -69,6 +70,7 @@ class Plan:
     study: Study
     arms: dict[str, Arm]
     baseline: str
+    measurements: list[Measurement]
 
     @property
     def distinct_arms(self) -> list[Arm]:
@@ -113,14 +115,17 @@ class Plan:
             if "swa" in arch.mixers and arch.window >= seq_len:
                 notes.append(f"{arm.name}: a window of {arch.window} covers all {seq_len} tokens, as attention does.")
         spec = self.study.spec
-        if spec.metric in _METRICS and spec.direction != usual_direction(spec.metric):
+        measured = source_of(spec.metric, self.measurements)
+        if measured and spec.tune and source_of(spec.tuning_goal[0], self.measurements) == measured:
+            notes.append(f"The arms are tuned on the items of {measured[1]} that also score them, which flatters all.")
+        if (spec.metric in _METRICS or measured) and known_direction(spec.metric) not in (None, spec.direction):
             notes.append(f"The study is set to {spec.direction} {spec.metric}, which is the reverse of the usual.")
         return notes
 
 
 def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None] = lambda _: None) -> Plan:
     """`known_vocabulary` may give a tokenizer's size from a record, so that the tokenizer need not be at hand."""
-    spec, drafts = study.spec, expand(study)
+    spec, drafts, listed = study.spec, expand(study), listed_in(study)
     baseline = spec.baseline or next(iter(drafts))
     if baseline not in drafts:
         raise UserError(f"{study.path}: baseline: there is no arm {baseline!r}. {nearest(baseline, drafts)}")
@@ -143,11 +148,11 @@ def make_plan(study: Study, known_vocabulary: Callable[[DataConfig], int | None]
             targets = [arm_of(match.arm, (*waiting, name)).costs[match.equal] for match in draft.matches]
             with draft.settings.naming_origins():
                 arms[name] = _plan_arm(draft, targets, resolve)
-                _check_against_study(arms[name], draft, study)
+                _check_against_study(arms[name], draft, study, listed)
                 checked_source(arms[name].config)
         return arms[name]
 
-    plan = Plan(study, {name: arm_of(name) for name in drafts}, baseline)
+    plan = Plan(study, {name: arm_of(name) for name in drafts}, baseline, listed)
     if spec.tune and (unread := unread_keys(spec.tune.space, *(arm.config for arm in arms.values()))):
         raise UserError(f"{study.path}, tune.space: {unread[0]} has no effect on any arm's model")
     return plan
@@ -230,15 +235,18 @@ def _check_keys_read(draft: Draft, config: RunConfig) -> None:
         raise UserError(f"{draft.origin}: {unread[0]} has no effect on {config.data.source}; remove the key")
 
 
-def _check_against_study(arm: Arm, draft: Draft, study: Study) -> None:
+def _check_against_study(arm: Arm, draft: Draft, study: Study, listed: list[Measurement]) -> None:
     """Refuse now what would otherwise show only after the training."""
     spec, trainer = study.spec, arm.config.trainer
     if trainer.logger is False:
         raise SettingError("trainer.logger", "a study needs its runs in MLflow, so neither this nor fast_dev_run suits")
+    if listed and trainer.enable_checkpointing is False:
+        raise SettingError("trainer.enable_checkpointing", "is false, and the study's `measure` needs checkpoints")
     metrics = {"metric": spec.metric} | ({"tune.metric": spec.tuning_goal[0]} if spec.tune else {})
     for key, metric in metrics.items():
-        if metric not in _METRICS and not trainer.callbacks:
-            raise UserError(f"{study.path}: {key}: no run logs {metric!r}. {nearest(metric, _METRICS)}")
+        if metric not in _METRICS and not trainer.callbacks and not source_of(metric, listed):
+            hint = "List it under `measure`." if metric.startswith(("eval/", "probe/")) else nearest(metric, _METRICS)
+            raise UserError(f"{study.path}: {key}: no run logs {metric!r}. {hint}")
         for split, limit in {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches}.items():
             if metric.startswith(f"{split}/") and limit == 0:
                 raise SettingError(f"trainer.limit_{split}_batches", f"is 0, so no run would log {metric}")

@@ -7,8 +7,9 @@ from typing import Any
 
 from lit_tidegsa.errors import UserError, nearest
 from lit_tidegsa.study.jobs import Jobs, Trial, best_trial, edges, stored_jobs
+from lit_tidegsa.study.outcomes import inputs_of
 from lit_tidegsa.study.plan import Arm, Plan
-from lit_tidegsa.study.spec import Direction, Study
+from lit_tidegsa.study.spec import Direction, Study, known_direction
 from lit_tidegsa.study.stats import Finding, judge
 from lit_tidegsa.train.provenance import code_digest
 from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, Store
@@ -44,6 +45,8 @@ class ArmResult:
     trials: list[Trial]
     best: Trial | None
     """The trial whose settings the final runs use."""
+    unmeasured: dict[int, str]
+    """For a metric that comes from a listed measurement: why each completed run that lacks it does."""
 
     @property
     def mean(self) -> float | None:
@@ -86,6 +89,7 @@ class Results:
                 "values": {str(seed): value for seed, value in result.values.items()},
                 "mean": result.mean,
                 "failed": list(result.failed),
+                "unmeasured": {str(seed): reason for seed, reason in result.unmeasured.items()},
                 "tuned": result.best.tuned if result.best else {},
                 "run_ids": {str(seed): run.id for seed, run in result.runs.items()},
                 **result.arm.costs,
@@ -119,11 +123,13 @@ def gather(study: Study, store: Store, metric: str | None = None, direction: Dir
         return None
 
     metric = metric or spec.metric
+    is_guess = not direction and metric != spec.metric and known_direction(metric) is None
     direction = direction or spec.direction_of(metric)
     margin = spec.margin if metric == spec.metric else None  # It is in that metric's units.
     arms = {name: _arm_result(jobs, arm, metric) for name, arm in plan.arms.items()}
     logged = sorted({key for result in arms.values() for run in result.runs.values() for key in run.metrics})
-    if logged and metric not in logged:
+    explained = all(result.runs.keys() == result.unmeasured.keys() for result in arms.values())
+    if logged and metric not in logged and not explained:
         raise UserError(f"no run of {study.title} has logged {metric!r}. {nearest(metric, logged)}")
 
     pairs = [(arms[arm], arms[against]) for arm, against in plan.pairs]
@@ -136,6 +142,8 @@ def gather(study: Study, store: Store, metric: str | None = None, direction: Dir
         for (a, b), paired, finding in zip(pairs, differences, findings, strict=True)
     ]
     cautions = _cautions(jobs, arms, comparisons)
+    if is_guess:
+        cautions.append(f"Lower {metric} is called better here only for want of --direction.")
     return Results(plan, experiment_id, metric, direction, margin, arms, comparisons, cautions)
 
 
@@ -153,7 +161,17 @@ def _arm_result(jobs: Jobs, arm: Arm, metric: str) -> ArmResult:
     values = {
         seed: run.metrics[metric] for seed, run in runs.items() if math.isfinite(run.metrics.get(metric, math.nan))
     }
-    return ArmResult(arm, runs, values, failed, trials, best)
+    unmeasured = {seed: reason for seed, run in runs.items() if (reason := _why_unmeasured(jobs, run, metric))}
+    return ArmResult(arm, runs, values, failed, trials, best, unmeasured)
+
+
+def _why_unmeasured(jobs: Jobs, run: Run, metric: str) -> str | None:
+    if (measurement := jobs.measurement_of(metric)) is None:
+        return None
+    if (found := jobs.outcome(run, measurement)) is None:
+        return f"{measurement.name} has not been measured yet"
+    verb = {"failed": "failed", "not applicable": "does not apply"}.get(found.state)
+    return verb and f"{measurement.name} {verb}: {found.cause}"
 
 
 def _findings(
@@ -184,9 +202,13 @@ def _obstacle(a: ArmResult, b: ArmResult, seeds: int, metric: str) -> str | None
     for one in (a, b):
         if len(one.runs) < seeds:
             return f"{one.arm.name} has finished {len(one.runs)} of {seeds} seeds"
+        if one.unmeasured:
+            return f"for {one.arm.name}, {next(iter(one.unmeasured.values()))}"
         if len(one.values) < seeds:
             return f"not every run of {one.arm.name} logged {metric}"
     runs, scored = [*a.runs.values(), *b.runs.values()], f"{metric.partition('/')[0]}/tokens"
+    if len({inputs_of(run, metric) for run in runs}) > 1:
+        return f"{metric} was not measured on the same items or text in all their runs"
     same_data = len({run.params.get("data.fingerprint") for run in runs}) == 1
     if same_data and scored != "train/tokens" and len({run.metrics.get(scored) for run in runs}) > 1:
         return f"they were scored on different parts of the split: see {scored}"
@@ -225,6 +247,8 @@ def _cautions(jobs: Jobs, arms: dict[str, ArmResult], comparisons: list[Comparis
             "so a false verdict is more likely than 5%."
         )
     for name, result in arms.items():
+        for job in (*jobs.tuning(result.arm), *jobs.final(result.arm)):
+            cautions += [f"{job.name}: {failure}." for failure in jobs.failed_measurements(job)]
         if retries := jobs.retries(result.arm):
             cautions.append(
                 f"{name}: {retries} of its final runs diverged and were trained again, which flatters an unstable arm."

@@ -88,7 +88,9 @@ def pruning_step(
 class Journal:
     """One Optuna study for each arm's tuning, and one for a size's final runs, in PostgreSQL or in `./mlruns`."""
 
-    def __init__(self, study: Study, claims: Claims) -> None:
+    def __init__(self, study: Study, claims: Claims, measured_by: str | None) -> None:
+        """`measured_by` is the key of the measurement that gives the study's metric, if one does."""
+        self._measured_by = f"/{measured_by}" if measured_by else ""
         self.spec, self.title, self._claims, self._url = study.spec, study.title, claims, database_url()
         self._studies: dict[str, optuna.Study] = {}
         self._storage: BaseStorage
@@ -136,7 +138,7 @@ class Journal:
     def _name(self, job: Job) -> str:
         metric, direction = self._goal(job)
         part = f"final/{direction} {metric}" if job.trial is None else f"tune/{job.arm.name}/{job.group}"
-        name = f"{self.title}/{part}"
+        name = f"{self.title}/{part}{self._measured_by if job.trial is None else ''}"
         return f"{name[: _LONGEST_NAME - 17]}/{digest(name)}" if self._url and len(name) > _LONGEST_NAME else name
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,15 +10,44 @@ from typing import Any, Literal
 from lit_tidegsa.errors import SettingError, UserError, nearest
 from lit_tidegsa.nn.costs import Quantity
 from lit_tidegsa.schema import Section, bounded
+from lit_tidegsa.study.measure_spec import MeasureSpec
 from lit_tidegsa.yaml_io import read_yaml
 
 Direction = Literal["minimize", "maximize"]
 
-_KEYS_A_SIZE_REPLACES = ("base", "seeds", "baseline", "arms", "tune", "margin", "keep_checkpoints", "hang_minutes")
+_KEYS_A_SIZE_REPLACES = (
+    "base",
+    "seeds",
+    "baseline",
+    "arms",
+    "tune",
+    "margin",
+    "measure",
+    "keep_checkpoints",
+    "hang_minutes",
+)
+
+
+_MEASURED = ("eval/", "probe/")
+_LOWER = r"(loss|excess)(_.*)?|ppl|bpb|increase|stale|(.*_)?(perplexity|ms|bytes)|bits_per_byte"
+_HIGHER = r"accuracy(\..*)?|mfu|tokens_per_s|hit_rate"
+_HIGHER_SCORES = r"acc(_norm)?|exact_match|em|f1|contains|score|mean"
+
+
+def known_direction(metric: str) -> Direction | None:
+    """Which way is better, going by the name. None for a measured number that may be neither, such as a gate's mean."""
+    name = metric.rpartition("/")[2]
+    if re.fullmatch(_HIGHER, name) or metric.endswith("tokens_per_second"):
+        return "maximize"
+    if re.fullmatch(_LOWER, name) or not metric.startswith(_MEASURED):
+        return "minimize"
+    if metric.startswith("eval/") and (re.fullmatch(_HIGHER_SCORES, name) or name.isdecimal()):  # RULER's lengths.
+        return "maximize"
+    return None
 
 
 def usual_direction(metric: str) -> Direction:
-    return "maximize" if metric.endswith("tokens_per_second") else "minimize"
+    return known_direction(metric) or "minimize"
 
 
 @dataclass(frozen=True)
@@ -96,6 +126,11 @@ class TuneSpec(Section):
             raise SettingError("space", "needs at least one setting")
         if self.metric and self.metric.startswith("test/"):
             raise SettingError("metric", "tuning on the test split would bias the comparison; use a val/ metric")
+        if self.metric and self.metric.startswith(_MEASURED):
+            if self.prune:
+                raise SettingError("prune", f"needs a curve, and {self.metric} is measured once, after training")
+            if not (self.direction or known_direction(self.metric)):
+                raise SettingError("direction", f"say whether to minimize or maximize {self.metric}")
         if self.prune and (self.sampler == "random" or self.is_grid):
             raise SettingError("prune", "only trials that TPE proposes are pruned, and this search has none")
 
@@ -132,6 +167,7 @@ class StudySpec(Section):
     margin: float | None = bounded(None, above=0)
     baseline: str | None = None
     tune: TuneSpec | None = None
+    measure: MeasureSpec | None = None
     keep_checkpoints: Literal["all", "final", "first-seed", "none"] | None = None
     hang_minutes: float | None = bounded(60.0, above=0)
     sizes: dict[str, dict[str, Any] | None] = field(default_factory=dict)
@@ -149,6 +185,8 @@ class StudySpec(Section):
     def direction_of(self, metric: str) -> Direction:
         """The study's own for its metric and that metric's twin in the other split; otherwise going by the name."""
         twins = metric.rpartition("/")[2] == self.metric.rpartition("/")[2]
+        if metric.startswith(_MEASURED) or self.metric.startswith(_MEASURED):
+            twins = metric == self.metric
         return self.direction if twins else usual_direction(metric)
 
     @property
@@ -178,6 +216,12 @@ def read_study(path: Path, size: str | None = None) -> Study:
     data = read_yaml(path)
     try:
         spec = StudySpec.from_dict({"name": path.stem, **data} if isinstance(data, dict) else data)
+        if "direction" not in data and (
+            spec.metric.startswith(_MEASURED) or spec.metric.endswith(("/accuracy", "/mfu"))
+        ):
+            if known_direction(spec.metric) is None:
+                raise SettingError("direction", f"say whether to minimize or maximize {spec.metric}")
+            spec = dataclasses.replace(spec, direction=usual_direction(spec.metric))
     except SettingError as error:
         raise UserError(f"{path}: {error}") from None
     if size is not None and size not in spec.sizes:

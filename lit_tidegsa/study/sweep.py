@@ -7,18 +7,20 @@ from collections.abc import Iterator
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from lit_tidegsa.console import log, printable, stderr
-from lit_tidegsa.errors import StoreError, UserError
+from lit_tidegsa.errors import StoreError, UserError, nearest
 from lit_tidegsa.study import retention
 from lit_tidegsa.study.checks import check_data_unchanged
 from lit_tidegsa.study.children import Children
 from lit_tidegsa.study.claims import FileClaims, open_claims
-from lit_tidegsa.study.jobs import Job, attempts, claim_name
+from lit_tidegsa.study.jobs import HOST_TAG, Job, attempts, claim_name
 from lit_tidegsa.study.ledger import Ledger
 from lit_tidegsa.study.machine import Machine, visible_gpus
+from lit_tidegsa.study.measures import Measurement
 from lit_tidegsa.study.plan import Plan
 from lit_tidegsa.study.workers import Worker
+from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.processes import StopRequest
-from lit_tidegsa.train.tracking import CAUSE_TAG, Ending
+from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, last_checkpoint
 
 _LOOK_SECONDS = 1.0
 """How often to ask the store about running trials, and about jobs that another sweep holds."""
@@ -42,7 +44,7 @@ class Sweep:
         self.running: dict[str, Worker] = {}
         self.failed: set[str] = set()
         self.left_early = False
-        self._attempts_before = {job.key: attempts(self.jobs.run(job)) for job in self.jobs.known()}
+        self._attempts_before = self.jobs.attempts()
         self._freed = 0
         self._idle_since: float | None = None
 
@@ -107,11 +109,7 @@ class Sweep:
             if stop.signal or not self.machine.has_room(job.arm.config):
                 break  # Smaller jobs do not jump the queue, or one that needs many GPUs might never start.
             if self.claims.take(self._claim(job)):
-                try:
-                    self._take_up(job)
-                finally:
-                    if job.key not in self.running:
-                        self.claims.release(self._claim(job))
+                self._go_on(job)
         ready = self._ready()
         if ready and not (self.running or self.stays or self.jobs.has_jobs_to_come()):
             self.left_early = True
@@ -121,21 +119,49 @@ class Sweep:
     def _ready(self) -> list[Job]:
         return [job for job in self.jobs.ready() if job.key not in self.failed and job.key not in self.running]
 
-    def _take_up(self, job: Job) -> None:
-        """Start on a claimed job, unless another launcher has done it, or tried it, since this one began."""
-        run = self.ledger.refresh(job)
-        if self.jobs.is_done(job):
-            self.ledger.enter_in_journal(job)
-        elif run and run.ending == Ending.CRASHED and attempts(run) > self._attempts_before.get(job.key, 0):
-            self._announce(job, "See the log of the launcher that ran it")
-        elif not (run and FileClaims().is_taken(run.id)):  # The run of a launcher that has just died may still be up.
-            job, run_id = self.ledger.begin(job)
-            with self._starting(job, run_id) as worker:
-                worker.train(self.jobs.fingerprint(job.arm))
+    def _go_on(self, job: Job) -> None:
+        """Start the next step of a claimed job, or else give up the claim.
+
+        What failed since this launcher began, here or in another, is left for the next sweep.
+        """
+        try:
+            run = self.ledger.refresh(job)
+            if run and self.jobs.is_trained(job):
+                self._measure(job, run)
+            elif run and run.ending == Ending.CRASHED and self._is_recent(run, attempts(run)):
+                self._announce(job, "Another launcher ran it")
+            elif not (run and FileClaims().is_taken(run.id)):  # The run of a launcher that has just died may be up.
+                job, run_id = self.ledger.begin(job)
+                with self._starting(job, run_id, job.arm.config) as worker:
+                    worker.train(self.jobs.fingerprint(job.arm))
+        finally:
+            if job.key not in self.running:
+                self.claims.release(self._claim(job))
+
+    def _measure(self, job: Job, run: Run) -> None:
+        outcomes = [(one, self.jobs.outcome(run, one)) for one in self.jobs.due(job)]
+        left = [one for one, failure in outcomes if not (failure and self._is_recent(run, failure.attempt))]
+        if left and last_checkpoint(run.id).exists():
+            self.ledger.begin_measuring(run)
+            with self._starting(job, run.id, job.arm.config.updated({"trainer.devices": 1})) as worker:
+                worker.measure(left[0], str(self.jobs.key_of(left[0])))
+            return
+        self.ledger.enter_in_journal(job)
+        self._prune_checkpoint(job)
+        if outcomes:
+            self.failed.add(job.key)
+        if left:
+            log.error(
+                f"{printable(job.name)}: cannot take {left[0].name} without {last_checkpoint(run.id)}. Sweep on the "
+                f"machine that has it ({run.tags.get(HOST_TAG, 'unknown')}), or delete the run in MLflow to redo it"
+            )
+
+    def _is_recent(self, run: Run, attempt: int) -> bool:
+        return attempt > self._attempts_before.get(run.id, 0)
 
     @contextlib.contextmanager
-    def _starting(self, job: Job, run_id: str) -> Iterator[Worker]:
-        worker = Worker(job, run_id, self.machine.take(job.arm.config), self.children)
+    def _starting(self, job: Job, run_id: str, config: RunConfig) -> Iterator[Worker]:
+        worker = Worker(job, run_id, self.machine.take(config), self.children)
         try:
             yield worker
         except OSError as error:
@@ -174,9 +200,11 @@ class Sweep:
         job = worker.job
         self._record(worker)
         self._let_go(worker)
-        self._prune_checkpoint(job)
+        self._announce(job, f"See {worker.culprit.log_path}", worker.measurement)
+        if job.key not in self.failed:
+            self._go_on(job)  # It keeps the claim, since no other machine may have the checkpoint to measure.
+            return
         self.claims.release(self._claim(job))
-        self._announce(job, f"See {worker.culprit.log_path}")
         if worker.code == 2:
             check_data_unchanged(job, self.jobs.fingerprint(job.arm))
 
@@ -196,18 +224,27 @@ class Sweep:
     def _claim(self, job: Job) -> str:
         return claim_name(job, self.ledger.experiment)
 
-    def _announce(self, job: Job, where: str) -> None:
+    def _announce(self, job: Job, where: str, measurement: Measurement | None = None) -> None:
         run, count = self.jobs.run(job), f"[{self._done()}/{self.plan.runs}] {printable(job.name)}"
         settings = "".join(f"  {key.rpartition('.')[2]}={_short(value)}" for key, value in job.tuned.items())
         metric = self.spec.metric if job.trial is None else self.spec.tuning_goal[0]
-        if run is None or not self.jobs.has_result(job):
+        if run is None or not self.jobs.is_trained(job):
             self.failed.add(job.key)
             cause = f"{run.ending}: {run.tags.get(CAUSE_TAG)}" if run else "its MLflow run was deleted"
             log.error(f"{count}: {cause}. {where}")
-        elif run.ending == Ending.COMPLETED:
-            log.info(f"{count}{settings}  {metric} {_short(run.metrics.get(metric), 5)}")
-        else:
+        elif run.ending != Ending.COMPLETED:
             log.info(f"{count}{settings}  {run.ending}: {run.tags.get(CAUSE_TAG)}")
+        elif measurement and (found := self.jobs.outcome(run, measurement)) and found.state != "done":
+            if found.state == "failed":
+                log.error(f"{count}: {measurement.name} failed: {found.cause}. {where}")
+            else:
+                log.info(f"{count}  {measurement.name} does not apply: {found.cause}")
+        elif measurement is not self.jobs.goal_measurement(job):
+            log.info(f"{count}  {measurement.name} measured" if measurement else f"{count}{settings}  trained")
+        elif metric in run.metrics:
+            log.info(f"{count}{settings}  {metric} {_short(run.metrics[metric], 5)}")
+        else:
+            log.warning(f"{count}{settings} has no {metric}. {nearest(metric, run.metrics)}")
 
 
 def _progress() -> Progress:

@@ -1,6 +1,8 @@
 """The processes that do one job: starting its ranks, watching them, and saying why they failed."""
 
 import contextlib
+import dataclasses
+import json
 import re
 import signal
 import time
@@ -12,6 +14,7 @@ from lit_tidegsa.study.claims import STORAGE_VARIABLE
 from lit_tidegsa.study.forkserver import SERVER_PID
 from lit_tidegsa.study.jobs import Job
 from lit_tidegsa.study.machine import Share
+from lit_tidegsa.study.measures import Measurement
 from lit_tidegsa.train.identity import settings_key
 from lit_tidegsa.train.processes import EXPECTED_VARIABLE, PARENT_VARIABLE, RUN_VARIABLE
 from lit_tidegsa.train.tracking import last_checkpoint, run_folder, without_passwords
@@ -30,6 +33,8 @@ class Worker:
         self.job, self.run_id, self.share, self._children = job, run_id, share, children
         self.folder = run_folder(run_id)
         self.ranks: list[Child] = []
+        self.measurement: Measurement | None = None
+        self.was_stopped = False
         self._log_starts: dict[Path, int] = {}
         self._killed: list[Child] = []
         self._oom_kills = _oom_kills()
@@ -37,7 +42,7 @@ class Worker:
         self._written_at = time.monotonic()
         self._hung_minutes: float | None = None
 
-    def start(self, arguments: list[str], log_name: str, ranks: int, variables: Mapping[str, str]) -> None:
+    def _start(self, command: list[str], log_name: str, ranks: int, variables: Mapping[str, str]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         for rank in range(ranks):
             path = self.folder / (f"{log_name}.rank{rank}.log" if rank else f"{log_name}.log")
@@ -45,7 +50,7 @@ class Worker:
             self._log_starts[path] = path.stat().st_size
             environment = self.share.environment(rank, ranks) | dict(variables) | {PARENT_VARIABLE: SERVER_PID}
             environment.pop(STORAGE_VARIABLE, None)
-            self.ranks.append(self._children.start(["lit_tidegsa", *arguments], environment, path))
+            self.ranks.append(self._children.start(command, environment, path))
         self._written_at = time.monotonic()
 
     def train(self, fingerprint: str | None) -> None:
@@ -53,11 +58,18 @@ class Worker:
         config, path = self.job.config, self.folder / "config.yaml"
         self.folder.mkdir(parents=True, exist_ok=True)
         path.write_text(dump_yaml(config.to_dict()), encoding="utf-8")
-        arguments = ["fit", "--config", str(path)]
+        arguments = ["lit_tidegsa", "fit", "--config", str(path)]
         if last_checkpoint(self.run_id).exists():
             arguments += ["--ckpt_path", str(last_checkpoint(self.run_id))]
         variables = {RUN_VARIABLE: self.run_id, EXPECTED_VARIABLE: f"{settings_key(config)} {fingerprint}"}
-        self.start(arguments, "output", self.share.ranks, variables)
+        self._start(arguments, "output", self.share.ranks, variables)
+
+    def measure(self, measurement: Measurement, key: str) -> None:
+        self.measurement = measurement
+        command = ["lit_tidegsa.study.measuring", self.run_id, json.dumps(dataclasses.asdict(measurement)), key]
+        # The study file itself names these mixers, so the user has given leave.
+        trust = ["--trust-code"] if self.job.arm.config.model.arch.imported_mixers else []
+        self._start([*command, *trust], "measure", 1, {})
 
     @property
     def ended(self) -> bool:
@@ -69,17 +81,21 @@ class Worker:
 
     def stop(self) -> None:
         """Rank 0 tells the others, and saves a checkpoint."""
+        self.was_stopped = True
         self._children.signal(self.ranks[0], signal.SIGTERM)
 
     def watch(self, hang_minutes: float | None) -> None:
-        """Kill ranks that wait for one that is gone, and all of them once they have written nothing for too long."""
+        """Kill ranks that wait for one that is gone, and all of them once they have written nothing for too long.
+
+        A measurement may write nothing until it ends, so it has no such limit.
+        """
         now, first = time.monotonic(), self.ranks[0]
         gone = [rank for rank in self.ranks if _failed(rank) or (rank is first and rank.code is not None)]
         if _failed(first) or any(now - rank.ended_at > _GRACE_SECONDS for rank in gone):
             self._kill()
         if (written := self._files()) != self._written:
             self._written, self._written_at = written, now
-        elif hang_minutes and now - self._written_at > 60 * hang_minutes and not self.ended:
+        elif hang_minutes and not self.measurement and now - self._written_at > 60 * hang_minutes and not self.ended:
             self._hung_minutes = hang_minutes
             for rank in self.ranks:  # Each writes its stack to its log.
                 self._children.signal(rank, signal.SIGUSR1)

@@ -18,6 +18,7 @@ from urllib.parse import quote, unquote, urlsplit
 import filelock
 
 from lit_tidegsa.errors import StoreError, UserError
+from lit_tidegsa.train import bulk
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default takes minutes to report a wrong address.
@@ -104,8 +105,9 @@ class Store:
         database = self.root / "mlflow.db"
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(database)
         self.is_server = urlsplit(self.uri).scheme.startswith(("http", "databricks"))
+        self._database = database if self.uri == _sqlite_uri(database) else None
         with named_lock("store"), self._explained():
-            if self.uri == _sqlite_uri(database):
+            if self._database:
                 if not database.exists():
                     _create(database)
                 _relocate(database, (self.root / "artifacts").as_uri())
@@ -171,6 +173,9 @@ class Store:
         found: list[Run] = []
         token = None
         with self._explained():
+            if self._database and not key:
+                stored = bulk.read_runs(self._database, experiment_id)
+                return [_readable(Run(run_id, experiment_id, *data)) for run_id, data in stored.items()]
             while True:
                 page = self._client.search_runs([experiment_id], where, order_by=["start_time ASC"], page_token=token)
                 found += map(_run, page)
@@ -182,6 +187,13 @@ class Store:
         with self._explained():
             found = self._client.get_metric_history(run_id, key)
         return {one.step: one.value for one in sorted(found, key=lambda one: (one.step, one.timestamp))}
+
+    def histories(self, run_ids: Sequence[str], key: str) -> dict[str, dict[int, float]]:
+        """Each run's `history`."""
+        if self._database:
+            with self._explained():
+                return bulk.read_histories(self._database, run_ids, key)
+        return {run_id: self.history(run_id, key) for run_id in run_ids}
 
     def log(self, run_id: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, str] | None = None) -> None:
         named = [entities.Param(clean_key(key), param_text(value)) for key, value in (params or {}).items()]
@@ -262,9 +274,13 @@ def without_passwords(text: str) -> str:
 
 
 def _run(run: entities.Run) -> Run:
-    if int(run.data.tags.get(FORMAT_TAG, FORMAT)) > FORMAT:
-        raise UserError(f"the MLflow run {run.info.run_id} was written by a later release of lit_tidegsa; upgrade it")
-    return Run(run.info.run_id, run.info.experiment_id, run.data.tags, run.data.params, run.data.metrics)
+    return _readable(Run(run.info.run_id, run.info.experiment_id, run.data.tags, run.data.params, run.data.metrics))
+
+
+def _readable(run: Run) -> Run:
+    if int(run.tags.get(FORMAT_TAG, FORMAT)) > FORMAT:
+        raise UserError(f"the MLflow run {run.id} was written by a later release of lit_tidegsa; upgrade it")
+    return run
 
 
 def _sqlite_uri(path: Path) -> str:

@@ -1,8 +1,11 @@
 """Three ways to sweep, from the cheapest: runs called in this process, real runs, and real launchers too."""
 
+import argparse
 import contextlib
+import json
 import os
 import shutil
+import socket
 import time
 import traceback
 from pathlib import Path
@@ -13,7 +16,9 @@ import pytest
 import yaml
 
 from lit_tidegsa.cli import main
+from lit_tidegsa.study import commands, measuring
 from lit_tidegsa.study.children import Child, Children
+from lit_tidegsa.study.flags import add_sweep_flags
 from lit_tidegsa.train.processes import PARENT_VARIABLE, RUN_VARIABLE
 
 
@@ -58,8 +63,8 @@ def sweep(project, study, monkeypatch):
     def start(_, command, environment, log_path):
         del environment[PARENT_VARIABLE]
         fit = command[1] == "fit"
-        name = project.store.run(environment[RUN_VARIABLE] if fit else command[2]).tags["mlflow.runName"]
-        started.append(name if fit else f"{name}: {command[1]}")
+        name = project.store.run(environment[RUN_VARIABLE] if fit else command[1]).tags["mlflow.runName"]
+        started.append(name if fit else f"{name}: {json.loads(command[2])['subject']}")
         with (
             mock.patch.dict(os.environ, environment),
             log_path.open("a") as output,
@@ -67,7 +72,7 @@ def sweep(project, study, monkeypatch):
             contextlib.redirect_stderr(output),
         ):
             try:
-                code = main(command[1:])
+                code = (main if fit else measuring.main)(command[1:])
             except RuntimeError:
                 traceback.print_exc()
                 code = 1
@@ -81,6 +86,27 @@ def sweep(project, study, monkeypatch):
         run.outcome = project("sweep", study.write(**{"seeds": [0, 1], "arms": arms} | more), *flags)
         assert run.outcome.code == code, run.outcome.err
         return list(started)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def free_port():
+    def find():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            return probe.getsockname()[1]
+
+    return find
+
+
+@pytest.fixture
+def flagged():
+    """`tidegsa sweep STUDY` with the flags of `study.flags`."""
+
+    def run(*flags, study="study.yaml"):
+        parser = argparse.ArgumentParser()
+        add_sweep_flags(parser)
+        return commands.sweep(parser.parse_args(flags, argparse.Namespace(study=Path(study), size=None, workers=1)))
 
     return run
 

@@ -1,6 +1,5 @@
 """The launcher's decisions, on real training and real stores. Each run is called in this process, for speed."""
 
-import argparse
 import math
 import shutil
 import sys
@@ -14,8 +13,6 @@ from scipy import stats
 
 from lit_tidegsa.data.batches import TrainingBatches
 from lit_tidegsa.errors import StoreError, UserError
-from lit_tidegsa.study import commands
-from lit_tidegsa.study.flags import add_sweep_flags
 from lit_tidegsa.study.ledger import Ledger
 from lit_tidegsa.train.module import LanguageModel
 from lit_tidegsa.train.tracking import Ending
@@ -252,13 +249,7 @@ def test_a_mistake_in_the_last_arm_stops_the_sweep_before_any_training(project, 
     assert words in project.refused("sweep", "study.yaml")
 
 
-def flagged(*flags):
-    parser = argparse.ArgumentParser()
-    add_sweep_flags(parser)
-    return commands.sweep(parser.parse_args(flags, argparse.Namespace(study=Path("study.yaml"), size=None, workers=1)))
-
-
-def test_a_run_that_diverged_can_be_trained_anew_and_the_report_says_so(project, study, sweep, monkeypatch):
+def test_a_run_that_diverged_can_be_trained_anew_and_the_report_says_so(project, study, sweep, flagged, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LanguageModel, "summed", lambda _, value: value * math.nan)
         sweep({"dense": {}}, seeds=[0])

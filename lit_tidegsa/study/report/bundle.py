@@ -1,7 +1,7 @@
 """Every file of a report. Importing this imports matplotlib."""
 
 from lit_tidegsa.canvas import house_style
-from lit_tidegsa.study.report import effect_figures, formats, page, tables, training_figures
+from lit_tidegsa.study.report import effect_figures, formats, page, state_figure, tables, training_figures
 from lit_tidegsa.study.report.links import Links
 from lit_tidegsa.study.report.series import loss_curves
 from lit_tidegsa.study.results import Results
@@ -23,6 +23,7 @@ def report_files(results: Results, all_sizes: list[Results], store: Store, links
         drawn = [
             effect_figures.forest(results),
             effect_figures.sizes(all_sizes),
+            state_figure.state(results),
             training_figures.losses(results, *loss_curves(results, store)),
             effect_figures.deciles(results),
             *training_figures.tuning(results),

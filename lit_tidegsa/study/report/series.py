@@ -43,7 +43,11 @@ class Gain:
 
 def loss_curves(results: Results, store: Store) -> tuple[str, dict[str, Curve]]:
     """The metric drawn, and each arm's curve: of validation loss if every arm has a few points, else training loss."""
-    history = functools.cache(store.history)
+    run_ids = list({run.id for arm in results.arms.values() for run in arm.runs.values()})
+    histories = functools.cache(lambda metric: store.histories(run_ids, metric))
+
+    def history(run_id: str, metric: str) -> dict[int, float]:
+        return histories(metric)[run_id]
 
     def shared_steps(arm: ArmResult, metric: str) -> list[int]:
         return sorted(set.intersection(*(set(history(run.id, metric)) for run in arm.runs.values())))

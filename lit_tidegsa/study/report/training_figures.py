@@ -26,14 +26,19 @@ _TRIALS: dict[str, dict[str, Any]] = {
 }
 
 
+def legend_room(names: list[str]) -> tuple[int, float]:
+    """The columns of a legend of these names across a figure, and its height in inches."""
+    longest = max(len(line) for name in names for line in name.splitlines())
+    columns = min(len(names), 6, 104 // (longest + 8))
+    return columns, 0.16 * math.ceil(len(names) / columns) * (1 + max(name.count("\n") for name in names))
+
+
 def losses(results: Results, metric: str, curves: dict[str, Curve]) -> Picture | None:
     if not curves:
         return None
     names = {name: label(name + seeds_note(len(results.arms[name].runs), results), 44) for name in curves}
-    longest = max(len(line) for name in names.values() for line in name.splitlines())
-    columns = min(len(names), 6, 104 // (longest + 8))
-    lines = math.ceil(len(names) / columns) * (1 + max(name.count("\n") for name in names.values()))
-    figure = canvas.new_figure(2.35 + 0.16 * lines)
+    columns, legend_height = legend_room(list(names.values()))
+    figure = canvas.new_figure(2.35 + legend_height)
     panels = figure.subplots(1, 3, sharey=True)
     slowest = max((time for curve in curves.values() for time in curve.seconds if math.isfinite(time)), default=0)
     unit, seconds = ("hours", 3600) if slowest > 7200 else ("minutes", 60) if slowest > 300 else ("seconds", 1)

@@ -1,0 +1,82 @@
+"""The metric against the state that each arm carries, which is what a memory mixer pays for its recall."""
+
+import itertools
+import statistics
+from typing import Any
+
+from matplotlib.artist import Artist
+
+from lit_tidegsa import canvas
+from lit_tidegsa.canvas import COLOURS, GREY, INK, Picture, key, label
+from lit_tidegsa.study.report.notation import seeds_note
+from lit_tidegsa.study.report.training_figures import legend_room
+from lit_tidegsa.study.results import ArmResult, Results
+
+_MARKERS = "osD^vP<>X"
+_MOST_TICKS = 8
+
+
+def state(results: Results) -> Picture | None:
+    arms = {name: arm for name, arm in results.arms.items() if arm.values}
+    by_size: dict[float, list[str]] = {}
+    for name, arm in arms.items():
+        by_size.setdefault(arm.arm.costs["state_size"], []).append(name)
+    sizes = sorted(by_size)
+    # Arms that were matched on it differ only by what the match left over.
+    if not sizes or sizes[-1] <= 1.05 * sizes[0]:
+        return None
+
+    names = {name: label(name + seeds_note(len(arm.values), results), 44) for name, arm in arms.items()}
+    columns, legend_height = legend_room([*names.values(), "one seed", "chance"])
+    figure = canvas.new_figure(2.6 + legend_height)
+    axes = figure.add_subplot()
+    least = next(size for size in sizes if size)
+    if sizes[0]:
+        axes.set_xscale("log", base=2)
+    else:  # A user's mixer may carry nothing.
+        axes.set_xscale("symlog", base=2, linthresh=least)
+    scale = axes.xaxis.get_transform()
+    span = float(scale.transform([sizes[-1]])[0] - scale.transform([sizes[0]])[0])
+
+    looks = zip(itertools.cycle(COLOURS), itertools.cycle(_MARKERS))
+    entries: list[tuple[Artist, str]] = []
+    for name, arm in arms.items():
+        colour, marker = (INK, "o") if name == results.plan.baseline else next(looks)
+        size = arm.arm.costs["state_size"]
+        aside = (by_size[size].index(name) - (len(by_size[size]) - 1) / 2) * min(0.028, 0.15 / len(by_size[size]))
+        place = scale.transform([size])[0] + span * aside
+        seeds = [place + span * 0.014 * ((n + 0.5) / len(arm.values) - 0.5) for n in range(len(arm.values))]
+        style: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 6.5, "markerfacecolor": "none"}
+        axes.plot(scale.inverted().transform(seeds), list(arm.values.values()), ".", color=colour, ms=4, mew=0)
+        axes.plot(scale.inverted().transform([place]), [statistics.fmean(arm.values.values())], **style)
+        entries.append((key(**style), names[name]))
+    entries.append((key(marker=".", color=GREY, mew=0), "one seed"))
+
+    chances = {_chance(results.metric, arm) for arm in arms.values()}
+    if len(chances) == 1 and (chance := chances.pop()) is not None:
+        axes.axhline(chance, color=GREY, linestyle="--", linewidth=0.8, zorder=1)
+        entries.append((key(color=GREY, linestyle="--", linewidth=0.8), "chance"))
+    ticks = sizes[:1]
+    for size in sizes:
+        if scale.transform([size])[0] - scale.transform([ticks[-1]])[0] > 0.8 * span / _MOST_TICKS:
+            ticks.append(size)
+    axes.set_xticks(ticks, [f"{size:,.0f}" for size in ticks])
+    axes.minorticks_off()
+    axes.grid()
+    axes.set_xlabel("state size (numbers carried while decoding, log scale)")
+    axes.set_ylabel(label(results.metric, 40))
+    canvas.legend(figure, entries, columns)
+    caption = (
+        "Each arm's mean and its completed seeds. Arms with the same state are set side by side. Attention's state is "
+        "its keys and values at the training length. The arms may differ in other costs too: see the table of costs."
+    )
+    return canvas.finished(figure, "state", "Against the size of the state", caption)
+
+
+def _chance(metric: str, arm: ArmResult) -> float | None:
+    """None unless the metric is the accuracy on a recall task."""
+    if metric in ("val/accuracy", "test/accuracy"):
+        return arm.arm.config.data.chance
+    folder, _, name = metric.rpartition("/")
+    logged = {run.metrics.get(f"{folder}/chance") for run in arm.runs.values()}
+    return logged.pop() if name == "accuracy" and len(logged) == 1 else None

@@ -1,0 +1,157 @@
+"""Measurements that a study lists, against the same commands run by hand."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from lit_tidegsa.evaluate import perplexity
+from lit_tidegsa.study.measures import listed_in
+from lit_tidegsa.study.spec import read_study
+
+DENSE = {"dense": {}}
+LOSS = "eval/text/notes.txt/loss"
+NOTES = {"eval": {"text": ["notes.txt"], "max_bytes": 200}}
+
+
+@pytest.fixture(autouse=True)
+def notes(project, monkeypatch):
+    project.write("notes.txt", "the cat sat on the mat\n" * 20)
+    monkeypatch.setattr("lit_tidegsa.evaluate.publish.files_of", lambda finding: {})  # Drawing takes the most time.
+
+
+def by_hand(project, run):
+    found = project("eval", run.id, "--text", "notes.txt", "--max-bytes", 200, "--json", "--no-log").json
+    return found["text"]["notes.txt"]["loss"]
+
+
+def values(study, arm="dense", **options):
+    return list(study.report(**options)["arms"][arm]["values"].values())
+
+
+def test_a_measurement_added_to_a_finished_study_is_compared_like_the_loss(project, study, sweep):
+    sweep()
+    measure = NOTES | {"probe": {"names": ["routing"], "tokens": 96}}
+    started = sweep(measure=measure, metric=LOSS)
+    assert len(started) == 8 and started[:2] == ["dense seed 0: notes.txt", "dense seed 0: routing"]
+    assert sweep(measure=measure, metric=LOSS) == [] and study.status == "4 done, 0 running, 0 failed, 0 left"
+    dense, tide = ([by_hand(project, run) for run in study.runs[start::2]] for start in (0, 1))
+    (comparison,) = study.report()["comparisons"]
+    assert values(study) == dense and comparison["diff"] == pytest.approx((sum(tide) - sum(dense)) / 2)
+    assert comparison["p"] is not None
+
+    found = study.report(metric="probe/routing/null")
+    assert values(study, "tide", metric="probe/routing/null") == [
+        run.metrics["probe/routing.tokens_96/null"] for run in study.runs[1::2]
+    ]
+    assert found["arms"]["dense"]["failed"] == [] and "--direction" in found["cautions"][-1]
+    assert "probe/routing does not apply: the model has no TIDE banks" in found["comparisons"][0]["reason"]
+
+
+def test_numbers_from_other_input_never_pass_for_the_listed_ones(project, study, sweep):
+    sweep(DENSE, seeds=[0], measure=NOTES, metric=LOSS)
+    first = values(study)
+    original = Path("notes.txt").read_text()
+    project.write("notes.txt", "something else entirely\n" * 20)
+    assert study.status == "0 done, 0 running, 0 failed, 1 left"
+    assert sweep(DENSE, measure=NOTES, metric=LOSS) == [
+        "dense seed 0: notes.txt",
+        "dense seed 1",
+        "dense seed 1: notes.txt",
+    ]
+    assert values(study) == [by_hand(project, run) for run in study.runs] and values(study)[0] != first[0]
+
+    # The two runs now have different texts under one name in MLflow.
+    arms = {"dense": {}, "tide": {"set": {"model.arch.tide.banks": 2}}}
+    sweep(arms, measure=NOTES, metric=LOSS)
+    (comparison,) = study.report(metric="eval/text/notes.txt.bytes_200/loss")["comparisons"]
+    assert "not measured on the same" in comparison["reason"] and study.report()["comparisons"][0]["p"] is not None
+
+    study.write(measure={"eval": {"text": ["notes.txt"]}}, metric=LOSS)
+    assert study.report()["arms"]["dense"]["unmeasured"] == {"0": "eval/text/notes.txt has not been measured yet"}
+    project.write("notes.txt", original)
+    assert sweep(DENSE, seeds=[0], measure=NOTES, metric=LOSS) == [] and values(study) == first
+    Path("notes.txt").unlink()
+    assert values(study) == first and study.status == "1 done, 0 running, 0 failed, 0 left"
+
+
+def test_a_failed_measurement_is_shown_keeps_its_checkpoint_and_is_retried(project, study, sweep, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("out of memory")
+
+    settings = {"seeds": [0], "measure": NOTES | {"probe": ["routing"]}, "keep_checkpoints": "none"}
+    with monkeypatch.context() as patch:
+        patch.setattr(perplexity, "measure", fail)
+        assert len(sweep(DENSE, code=1, **settings)) == 3
+    failure = "dense seed 0: eval/text/notes.txt failed: exit code 1: RuntimeError: out of memory"
+    assert failure in project("status", "study.yaml").out and f"{failure}." in study.report()["cautions"]
+    assert study.status == "0 done, 0 running, 1 failed, 0 left" and len(values(study)) == 1
+
+    assert sweep(DENSE, **settings) == ["dense seed 0: notes.txt"]
+    assert not project.checkpoint(study.runs[0]).exists()
+    assert sweep(DENSE, seeds=[0], measure={"probe": ["deciles"]}, code=1) == []
+    assert "cannot take probe/deciles without" in sweep.outcome.err
+
+
+def test_tuning_can_go_by_a_measurement(project, study, sweep):
+    tune = {"metric": LOSS, "direction": "maximize", "space": {"model.optim.lr": {"choices": [1e-4, 1e-2]}}}
+    started = sweep(DENSE, seeds=[0], tune=tune, measure=NOTES | {"probe": ["routing"]}, keep_checkpoints="all")
+    assert [name for name in started if "routing" in name] == ["dense seed 0: routing"] and len(started) == 7
+    *trials, final = study.runs
+    best = max(trials, key=lambda run: by_hand(project, run))
+    assert final.params["model.optim.lr"] == best.params["model.optim.lr"]
+
+
+def test_real_children_take_a_recall_task_and_say_where_it_does_not_apply(project, study, forked):
+    data = {
+        "data.source": "task:mqar",
+        "data.seq_len": 64,
+        "trainer.limit_test_batches": 1,
+        "trainer.limit_val_batches": 1,
+    }
+    study.write(
+        base=[],
+        set={"model.arch": {"d_model": 16, "n_layers": 1}, "trainer.max_steps": 2} | data,
+        measure={"eval": {"tasks": ["mqar", "needle"], "limit": 4}},
+        metric="eval/mqar/accuracy",
+    )
+    outcome = project("sweep", "study.yaml")
+    assert outcome.code == 0 and "eval/needle does not apply" in outcome.err, outcome.err
+    (run,), found = study.runs, study.report()
+    assert (found["direction"], values(study)) == ("maximize", [run.metrics["eval/mqar.limit_4/accuracy"]])
+
+
+def test_each_setting_goes_to_the_measurements_that_read_it(study):
+    first = {"tasks": ["zero-shot", "piqa=rows.jsonl", "mqar"], "text": ["a/-b c.txt"], "limit": 5, "pairs": [2, 4]}
+    blocks = [first, {"tasks": ["piqa"], "shots": 0, "label": "cold"}]
+    listed = listed_in(read_study(Path(study.write(measure={"eval": blocks}))))
+    assert {one.name: one.arguments for one in listed} == {
+        "eval/text/-b_c.txt": ["--text=a/-b c.txt"],
+        "eval/zero-shot": ["--tasks=zero-shot", "--tasks=piqa=rows.jsonl", "--limit=5"],
+        "eval/mqar": ["--tasks=mqar", "--limit=5", "--pairs=2", "--pairs=4"],
+        "eval/piqa.cold": ["--tasks=piqa", "--shots=0"],
+    }
+    assert "eval/piqa" in listed[1].names
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({"measure": {"probe": ["ruoting"]}}, "Did you mean routing"),
+        ({"measure": {"eval": {"task": ["mqar"]}}}, "Did you mean tasks"),
+        ({"measure": {"eval": {"tasks": ["mqar"], "shots": 2}}}, "shots: has no effect on mqar"),
+        ({"measure": {"eval": {"text": ["absent.txt"]}}}, "absent.txt"),
+        ({"measure": {"eval": {"tasks": ["mqar,needle"]}}}, "as a list"),
+        ({"measure": {"probe": ["routing", {"names": ["routing"], "tokens": 9}]}}, "`label`"),
+        ({"metric": "eval/piqa/acc"}, "List it under `measure`"),
+        ({"metric": "eval/piqa/acc", "measure": NOTES}, "start with eval/text/notes.txt/"),
+        ({"metric": "eval/text/notes.txt/bpb_", "direction": "minimize", "measure": NOTES}, "Did you mean bpb"),
+        ({"metric": "probe/routing/loss", "measure": {"probe": ["routing"]}}, "gives no 'loss'"),
+        ({"metric": "probe/routing/null", "measure": {"probe": ["routing"]}}, "minimize or maximize"),
+        ({"measure": NOTES, "set": {"trainer.enable_checkpointing": False}}, "needs checkpoints"),
+        ({"tune": {"metric": LOSS, "prune": True, "space": {"model.optim.lr": {"low": 0, "high": 1}}}}, "a curve"),
+    ],
+    ids=lambda value: json.dumps(value)[:40],
+)
+def test_plan_catches_a_mistake(project, study, content, words):
+    assert words in project.refused("plan", study.write(**content))
