@@ -17,6 +17,7 @@ from lit_tidegsa import __version__
 from lit_tidegsa.console import log, show_messages
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.commands import add_model, evaluation, export, generate, positive, probe
+from lit_tidegsa.files import naming_a_full_disk
 
 _LIGHTNING_COMMANDS = {
     "fit": "train one run, then score it on validation and test",
@@ -30,23 +31,28 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     show_messages(logging.INFO)
     try:
-        if arguments and arguments[0] in _LIGHTNING_COMMANDS:
-            from lit_tidegsa.train.command import main as train
-
-            return train(arguments[0], arguments[1:])
-        parser = _parser()
-        options, rest = parser.parse_known_args(arguments)
-        if options.command == "prepare":
-            return _prepare(rest, options.json)
-        if rest:
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        return options.run(options)
+        with naming_a_full_disk(Path.cwd()):
+            return _dispatch(arguments)
     except UserError as error:
         log.error(str(error))
         return error.exit_code
     except KeyboardInterrupt:
         log.error("interrupted")
         return 130
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments and arguments[0] in _LIGHTNING_COMMANDS:
+        from lit_tidegsa.train.command import main as train
+
+        return train(arguments[0], arguments[1:])
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if options.command == "prepare":
+        return _prepare(rest, options.json)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options.run(options)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Messages and progress go to standard error, so that standard output holds results alone."""
 
 import logging
+import re
 
 from rich.console import Console
 from rich.text import Text
@@ -20,9 +21,8 @@ def stdout() -> Console:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        stderr.print(
-            Text.assemble((label, "red" if record.levelno >= logging.ERROR else "yellow"), record.getMessage())
-        )
+        colour = "red" if record.levelno >= logging.ERROR else "yellow"
+        stderr.print(Text.assemble((label, colour), without_passwords(record.getMessage())))
 
 
 def show_messages(level: int) -> None:
@@ -30,6 +30,12 @@ def show_messages(level: int) -> None:
     log.setLevel(level)
     log.handlers = [_Handler()]
     log.propagate = False
+
+
+def without_passwords(text: str) -> str:
+    """Less the password of any URI in it, whether that stands before the host or in the query."""
+    text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
+    return re.sub(r"(?i)([?&;](?:ssl)?(?:password|passwd|pwd)=)[^&;\s'\"\\]+", r"\1***", text)
 
 
 def printable(text: str) -> str:

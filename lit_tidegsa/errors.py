@@ -16,6 +16,12 @@ class StoreError(UserError):
     exit_code = 1
 
 
+class DiskFullError(UserError):
+    """Nothing that was whole has been lost, and the same command can go on once there is room."""
+
+    exit_code = 1
+
+
 class SettingError(UserError):
     """A mistake in one setting, whose dotted key lets callers name the file that set it."""
 

@@ -1,12 +1,32 @@
 """Writing files that a kill or a full disk cannot leave half-made, and naming things by their content."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from lit_tidegsa.errors import DiskFullError
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """Libraries raise other errors while they handle the system's, so the whole chain is searched."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, DiskFullError):
+            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise DiskFullError(
+                    f"cannot write to {cause.filename or path}: {os.strerror(cause.errno or 0)}. "
+                    "What was saved before is whole; free some space and go on from it"
+                ) from None
+            cause = cause.__context__
+        raise
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Rough needs of a run, before it starts: memory a device, and time."""
 
 import math
-import os
 import time
 from dataclasses import dataclass
 
@@ -15,6 +14,8 @@ from lit_tidegsa.nn.loss import objective
 from lit_tidegsa.ops import banks
 from lit_tidegsa.ops.loss import rows_at_once
 from lit_tidegsa.study.plan import Arm
+from lit_tidegsa.train.capacity import device_bytes as device_bytes
+from lit_tidegsa.train.capacity import device_for, held, ranks
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.optimiser import AdamW
 from lit_tidegsa.train.speed import number_types, prepare_to_train
@@ -36,35 +37,26 @@ class Memory:
         return self.weights + self.gradients + self.optimiser + self.activations
 
 
-def device_for(config: RunConfig) -> torch.device:
-    """The kind of device that the run would get on this machine."""
-    return torch.device("cuda" if torch.cuda.is_available() and config.trainer.accelerator != "cpu" else "cpu")
-
-
-def device_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(0).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def ranks(config: RunConfig) -> int:
-    available = torch.cuda.device_count() if device_for(config).type == "cuda" else 1
-    return (config.trainer.device_count or available) * config.trainer.num_nodes
-
-
 def memory(arm: Arm) -> Memory:
     """Under DDP every rank holds all the weights, their gradients twice (once in its buckets), and Adam's moments.
 
     TIDE's tables are the exception: they have gradients for the rows of one batch, and share one dense buffer.
     `devices: auto` counts as DDP, because a plan is often made on another machine than the one that trains.
+    Under FSDP a rank holds its share, the embedding and the head, and two layers or tables: one in use, one on its way.
     """
     config, arch = arm.config, arm.config.model.arch
     stored, computed = number_types(config.trainer.precision_name)
     params, vocab_size = int(arm.costs["params"]), arch.vocab_size or 1
     tables = arch.tide.banks if arch.tide.tables == "own" else 0
-    alone = config.trainer.device_count == config.trainer.num_nodes == 1
-    gradients = (params - tables * vocab_size * arch.bank_size) * (1 if alone else 2)
-    gradients += (tables * min(vocab_size, config.tokens_per_step) + bool(tables) * vocab_size) * arch.bank_size
+    weights, gradients, optimiser = held(config, params)
+    others = params - tables * vocab_size * arch.bank_size
+    if config.trainer.strategy == "fsdp":
+        outer = (1 if arch.tie_embeddings else 2) * vocab_size * arch.d_model
+        piece = max((others - outer) // arch.n_layers, bool(tables) * vocab_size * arch.bank_size)
+        weights, gradients = (share + (outer + 2 * piece) * stored.itemsize for share in (weights, gradients))
+    else:
+        buckets = 0 if config.trainer.device_count == config.trainer.num_nodes == 1 else others
+        gradients += (buckets + tables * min(vocab_size, config.tokens_per_step) * arch.bank_size) * stored.itemsize
 
     tokens, wide = micro_batch(config) * config.data.seq_len, max(4, stored.itemsize)
     activations = tokens * _layer_bytes(arch, computed, config.model.checkpoint_activations)
@@ -73,7 +65,7 @@ def memory(arm: Arm) -> Memory:
     # The loss holds a piece of the logits, and forms the gradients of the head and of its input.
     logits = min(tokens, rows_at_once(vocab_size, torch.device("cuda"))) * vocab_size
     activations += wide * (2 * logits + (vocab_size + 3 * tokens) * arch.d_model)
-    return Memory(params * stored.itemsize, gradients * stored.itemsize, 2 * params * stored.itemsize, activations)
+    return Memory(weights, gradients, optimiser, activations)
 
 
 def _layer_bytes(arch: ArchConfig, dtype: torch.dtype, checkpointed: bool) -> int:

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from lit_tidegsa.console import log, stderr
-from lit_tidegsa.files import replacing
+from lit_tidegsa.files import naming_a_full_disk, replacing
 from lit_tidegsa.train import checkpoint
 from lit_tidegsa.train.module import LanguageModel
 from lit_tidegsa.train.processes import StopRequest
@@ -157,7 +157,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own writer goes through the temp folder, and its reader may unpickle."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with replacing(Path(path)) as file:
+        with naming_a_full_disk(Path(path)), replacing(Path(path)) as file:
             torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Checkpoints: Lightning's layout, plus an entry of our own. They hold tensors and plain data, and nothing to run."""
 
+import json
 import pickle
 import zipfile
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from typing import Any
 
 import torch
 
+from lit_tidegsa.console import without_passwords
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import SettingError, UserError
 from lit_tidegsa.train.config import RunConfig
 
 FORMAT = 1
 ENTRY = "lit_tidegsa"
+_REMEDY = "Restore it from a copy, or delete it to train its run again from the first step"
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def describe(config: RunConfig, corpus: Corpus, run_id: str) -> dict[str, Any]:
     """Our entry in a checkpoint. With the tokenizer in it, the file is all that the model needs."""
     return {
         "format": FORMAT,
-        "config": config.to_dict(),
+        "config": config.to_dict() | {"trainer": json.loads(without_passwords(json.dumps(config.trainer.to_dict())))},
         "run_id": run_id,
         "data_fingerprint": corpus.fingerprint,
         "tokenizer": corpus.tokenizer_definition,
@@ -46,13 +49,20 @@ def describe(config: RunConfig, corpus: Corpus, run_id: str) -> dict[str, Any]:
     }
 
 
-def load_safely(path: Path) -> Any:
-    """The content of a `torch.save` file, mapped rather than read. It refuses any pickled object."""
+def load_safely(path: Path, verify: bool = False) -> Any:
+    """The content of a `torch.save` file, mapped rather than read. It refuses any pickled object.
+
+    `verify` reads it all once to compare its checksums, since torch would load damaged weights as they are.
+    """
     if not path.is_file():
         raise UserError(f"there is no checkpoint file at {path.absolute()}")
     try:
         if not zipfile.is_zipfile(path):
-            raise UserError(f"{path}: is cut short, or is not a checkpoint")
+            raise UserError(f"{path}: is cut short, or is not a checkpoint. {_REMEDY}")
+        if verify:
+            with zipfile.ZipFile(path) as archive:
+                if part := archive.testzip():
+                    raise UserError(f"{path}: is damaged, by the checksum of its part {part}. {_REMEDY}")
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise UserError(f"{path}: holds pickled objects, which could run code, so it is not loaded") from None
@@ -61,7 +71,7 @@ def load_safely(path: Path) -> Any:
 
 
 def read_checkpoint(path: Path) -> Saved:
-    content = load_safely(path)
+    content = load_safely(path, verify=True)
     if not isinstance(content, dict) or ENTRY not in content:
         raise UserError(f"{path}: was not written by lit_tidegsa")
     ours = content[ENTRY]

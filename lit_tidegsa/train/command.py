@@ -1,6 +1,7 @@
 """`lightning fit|validate|test`. Every setting is checked, and the data tokenised, before Lightning is imported."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 
@@ -33,12 +34,14 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     from lit_tidegsa.data.batches import check_supply
     from lit_tidegsa.data.cache import id_count, prepare
     from lit_tidegsa.nn.decoder import costs_of
-    from lit_tidegsa.train import resume, start
+    from lit_tidegsa.train import lineage, resume, start
+    from lit_tidegsa.train.capacity import check_fits
     from lit_tidegsa.train.checkpoint import read_checkpoint
     from lit_tidegsa.train.identity import settings_key
 
     training = command == "fit"
-    saved = read_checkpoint(request.ckpt_path) if request.ckpt_path else None
+    wants_last = request.ckpt_path == lineage.LAST and not lineage.LAST.is_file()
+    saved = read_checkpoint(request.ckpt_path) if request.ckpt_path and not wants_last else None
     settings = request.settings
     # A resume does not need the model that its run started from, unless it names another.
     if not saved or settings.values.get(start.SOURCE) not in (None, saved.config.model.start.source):
@@ -55,7 +58,13 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
         else:
             start.checked_source(config)
         costs = costs_of(config.model.arch, config.data.seq_len, config.tokens)
+        check_fits(config, int(costs["params"]), training)
         corpus = prepare(config.data)
+        own = lineage.of(config, corpus, request.forwarded, find=wants_last)
+        if own.checkpoint:
+            return _run(command, dataclasses.replace(request, ckpt_path=own.checkpoint), stop)
+        if wants_last and not training:
+            raise UserError(f"no run with these settings has a checkpoint in experiment {config.mlflow.experiment!r}")
         if saved:
             resume.check_data(saved, config, corpus, training)
         source = None if saved else start.checked_source(config, corpus)
@@ -73,7 +82,7 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
 
     from lit_tidegsa.train.session import run
 
-    return run(command, config, corpus, saved, source, request.forwarded, stop)
+    return run(command, config, corpus, saved, source, request.forwarded, stop, own)
 
 
 def _print_config(command: str, config: RunConfig, flags: list[str]) -> int:

@@ -43,7 +43,11 @@ class Cli(LightningCLI):
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         seed_help = "Decides the start values and the order of the data."
         parser.add_argument("--seed_everything", type=int, default=self.seed_everything_default, help=seed_help)
-        parser.add_argument("--ckpt_path", help="The checkpoint to resume or score. Its settings become the defaults.")
+        parser.add_argument(
+            "--ckpt_path",
+            help="The checkpoint to resume or score; its settings become the defaults. "
+            "With last, that of the newest run with these settings, seed and data. If there is none, fit starts one.",
+        )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key, section in {"model": ModelConfig, "data": DataConfig, "mlflow": MlflowConfig}.items():

@@ -1,33 +1,50 @@
 """A command's record in MLflow: which run it writes to, and what it says of its settings."""
 
 import os
+import time
 import uuid
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import filelock
 from lightning.pytorch.loggers import Logger
 
-from lit_tidegsa.console import log
+from lit_tidegsa.console import log, without_passwords
 from lit_tidegsa.data.corpus import Corpus
 from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.identity import deciding_settings
-from lit_tidegsa.train.processes import RUN_VARIABLE
+from lit_tidegsa.train.lineage import Lineage
+from lit_tidegsa.train.processes import RUN_VARIABLE, StopRequest
 from lit_tidegsa.train.resume import changes
 from lit_tidegsa.train.spool import Spool, last_logged_step
-from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Ending, Run, Store, clean_key, named_lock, param_text, runs_folder
+from lit_tidegsa.train.tracking import (
+    ORIGIN_TAG,
+    SETTINGS_TAG,
+    STUDY_KEY_TAG,
+    Ending,
+    Run,
+    Store,
+    clean_key,
+    named_lock,
+    param_text,
+    runs_folder,
+    uses_server,
+)
 from lit_tidegsa.yaml_io import dump_yaml
 
 _CHANGED_AT = "settings_changed_at_step"
+_OUTAGE_SECONDS = 600
+T = TypeVar("T")
 
 
 class Record(Logger):
     """Lightning's view of the run. Until `open`, and so on every rank but 0, it drops what it is given."""
 
-    def __init__(self) -> None:
+    def __init__(self, stop: StopRequest, lineage: Lineage) -> None:
         super().__init__()
+        self.stop, self.lineage = stop, lineage
         self.run_id = uuid.uuid4().hex
         self._spool: Spool | None = None
         self._lock: filelock.BaseFileLock | None = None
@@ -53,14 +70,17 @@ class Record(Logger):
         costs: Mapping[str, float],
         tags: Mapping[str, str],
     ) -> None:
-        store = Store()
-        run = _run_to_continue(store, config, saved) if command == "fit" else None
+        store, by_sweep = Store(), os.environ.get(RUN_VARIABLE)
+        run_id = by_sweep or self.lineage.run_id
+        # Only a sweep has shown that the address is right, so any other command fails at once.
+        run = self._patiently(lambda: store.run(run_id), bool(by_sweep)) if run_id else None
+        if command == "fit" and not run_id:
+            run = _run_to_continue(store, config, saved)
+        found_by = {SETTINGS_TAG: self.lineage.key} if command == "fit" and not by_sweep else {}
         if run is None:
-            origin = (
-                {"tidegsa.checkpoint_run": saved.run_id, "tidegsa.checkpoint_step": str(saved.step)} if saved else {}
-            )
+            origin = {ORIGIN_TAG: saved.run_id, "tidegsa.checkpoint_step": str(saved.step)} if saved else {}
             name = config.mlflow.run_name or _name(command, config)
-            self.run_id = store.new_run(store.experiment(config.mlflow.experiment), name, origin)
+            self.run_id = store.new_run(store.experiment(config.mlflow.experiment), name, origin | found_by)
         else:
             self.run_id = run.id
         self._lock = named_lock(self.run_id)
@@ -68,18 +88,23 @@ class Record(Logger):
             self._lock.acquire(timeout=5)
         except filelock.Timeout:
             raise UserError(f"another process is training run {self.run_id}; wait for it, or stop it") from None
-        store.begin(self.run_id)
-        self._spool = Spool(store, self.run_id)
 
         params = config.flat() | {f"cost.{name}": value for name, value in costs.items()}
         params |= {"data.fingerprint": corpus.fingerprint, "data.tokenizer_fingerprint": corpus.tokenizer_fingerprint}
         params |= {f"data.{split}_tokens": count for split, count in corpus.tokens.items()}
         if run and saved and changes(saved, config):
             params[_CHANGED_AT] = saved.step
-        store.log(self.run_id, _new_params(params, run), {**_with_earlier(tags, run), "tidegsa.command": command})
-        store.log_text(self.run_id, "config.yaml", dump_yaml(config.to_dict()))
-        if definition := corpus.tokenizer_definition:
-            store.log_text(self.run_id, "tokenizer.json", definition)
+        tags = _with_earlier(tags, run) | found_by | {"tidegsa.command": command}
+
+        def begin() -> None:
+            store.begin(self.run_id)
+            self._spool = self._spool or Spool(store, self.run_id)
+            store.log(self.run_id, _new_params(params, run), tags)
+            store.log_text(self.run_id, "config.yaml", without_passwords(dump_yaml(config.to_dict())))
+            if definition := corpus.tokenizer_definition:
+                store.log_text(self.run_id, "tokenizer.json", definition)
+
+        self._patiently(begin)
         log.info(f"MLflow run {self.run_id} in {store.address}")
 
     def add_to_tag(self, key: str, value: str) -> None:
@@ -99,9 +124,8 @@ class Record(Logger):
         spool, self._spool = self._spool, None
         try:
             if spool is not None:
-                if not spool.close():
-                    raise StoreError(f"MLflow lacks the metrics in {spool.path}")
-                spool.store.end(self.run_id, ending, cause)
+                self._patiently(spool.close)
+                self._patiently(lambda: spool.store.end(self.run_id, ending, cause))
         except StoreError as error:
             log.error(f"{error}. Resume the run from its checkpoint to complete its record")
             return False
@@ -110,11 +134,23 @@ class Record(Logger):
                 self._lock.release()
         return True
 
+    def _patiently(self, action: Callable[[], T], wait: bool = True) -> T:
+        """Wait for a server that is down, unless the run has been told to stop."""
+        deadline, warned = time.monotonic() + _OUTAGE_SECONDS, False
+        while True:
+            try:
+                return action()
+            except StoreError as error:
+                if not (wait and uses_server()) or self.stop.signal or time.monotonic() > deadline:
+                    raise
+                if not warned:
+                    log.warning(f"{error}. Waiting up to {_OUTAGE_SECONDS // 60} minutes for it")
+                warned = True
+            time.sleep(1)
+
 
 def _run_to_continue(store: Store, config: RunConfig, saved: Saved | None) -> Run | None:
-    """The run that a sweep made for this process; or the checkpoint's, if every row in it would stay true."""
-    if given := os.environ.get(RUN_VARIABLE):
-        return store.run(given)
+    """The checkpoint's run, if every row in it would stay true."""
     run = store.run(saved.run_id) if saved else None
     if run is None or saved is None or STUDY_KEY_TAG in run.tags:
         return None

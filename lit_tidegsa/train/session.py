@@ -16,6 +16,7 @@ from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.identity import deciding_settings
 from lit_tidegsa.train.lightning_cli import Cli
+from lit_tidegsa.train.lineage import Lineage
 from lit_tidegsa.train.module import LanguageModel, TextData
 from lit_tidegsa.train.processes import PARENT_VARIABLE, StopRequest
 from lit_tidegsa.train.provenance import code_digest, provenance
@@ -37,6 +38,7 @@ def run(
     source: Stored | None,
     flags: list[str],
     stop: StopRequest,
+    lineage: Lineage,
 ) -> int:
     """Returns the exit code."""
     cli = Cli(command, config, flags)
@@ -47,7 +49,7 @@ def run(
     costs = count_costs(decoder, config.data.seq_len, config.tokens if command == "fit" else _trained_tokens(saved))
     model = _model(decoder, config, corpus, saved, source)
 
-    record, ranks, recorder = Record(), Ranks(), Recorder(model, costs["flops_per_token"], step)
+    record, ranks, recorder = Record(stop, lineage), Ranks(), Recorder(model, costs["flops_per_token"], step)
     callbacks: list[Callback] = [ranks, recorder, Keeper(recorder, record, stop)]
     data = TextData(config, corpus)
     trainer = cli.make_trainer(config.trainer, record, callbacks, data)

@@ -8,7 +8,9 @@ import time
 from collections.abc import Iterator, Mapping
 
 from lit_tidegsa.console import log
-from lit_tidegsa.train.tracking import Row, Store, clean_key, run_folder, without_passwords
+from lit_tidegsa.errors import StoreError
+from lit_tidegsa.files import naming_a_full_disk
+from lit_tidegsa.train.tracking import Row, Store, clean_key, run_folder
 
 _SECONDS_BETWEEN_SHIPMENTS = 2.0
 _FILE_NAME = "unsent.jsonl"
@@ -46,24 +48,25 @@ class Spool:
         self._thread.start()
 
     def add(self, metrics: Mapping[str, float], step: int) -> None:
-        for key, value in metrics.items():
-            row = Row(clean_key(key), float(value), int(time.time() * 1000), step)
-            # MLflow would store an infinity as 1.8e308.
-            if math.isfinite(row.value) and self._admit(row):
-                self._file.write(json.dumps(row) + "\n")
-        self._file.flush()
+        rows = [Row(clean_key(key), float(value), int(time.time() * 1000), step) for key, value in metrics.items()]
+        # MLflow would store an infinity as 1.8e308.
+        lines = [json.dumps(row) + "\n" for row in rows if math.isfinite(row.value) and self._admit(row)]
+        with naming_a_full_disk(self.path):
+            self._file.writelines(lines)
+            self._file.flush()
 
-    def close(self) -> bool:
-        """Ship what is left, and say whether that worked. If not, the file stays for the next resume."""
+    def close(self) -> None:
+        """Ship what is left. After a `StoreError` the file stays, for another call or for the next resume."""
         self._closing.set()
         self._thread.join()
-        self._file.close()
+        with contextlib.suppress(OSError):  # `add` has named the full disk.
+            self._file.close()
         self._ship()
-        if not self._waiting:
-            self.path.unlink()
-            with contextlib.suppress(OSError):  # It stays if it holds a checkpoint.
-                self.path.parent.rmdir()
-        return not self._waiting
+        if self._waiting:
+            raise StoreError(f"MLflow lacks the metrics in {self.path}")
+        self.path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It stays if it holds a checkpoint.
+            self.path.parent.rmdir()
 
     def _admit(self, row: Row) -> bool:
         if (row.key, row.step) in self._logged:
@@ -84,7 +87,5 @@ class Spool:
             self._failure = None
         except Exception as error:  # Whatever is wrong with the store, training goes on.
             if self._failure is None:
-                log.warning(
-                    f"MLflow is not taking metrics, so they wait in {self.path}: {without_passwords(str(error))}"
-                )
+                log.warning(f"MLflow is not taking metrics, so they wait in {self.path}: {error}")
             self._failure = error

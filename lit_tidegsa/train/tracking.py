@@ -17,6 +17,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import filelock
 
+from lit_tidegsa.console import without_passwords
 from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.train import bulk
 
@@ -35,6 +36,9 @@ ENDED_TAG = "tidegsa.ended"
 CAUSE_TAG = "tidegsa.cause"
 STUDY_KEY_TAG = "tidegsa.key"
 """Only a study's runs have it."""
+SETTINGS_TAG = "tidegsa.settings"
+"""What `--ckpt_path=last` finds a run by. A study's runs lack it."""
+ORIGIN_TAG = "tidegsa.checkpoint_run"
 PARENT_TAG = "mlflow.parentRunId"
 
 
@@ -90,6 +94,11 @@ def run_folder(run_id: str) -> Path:
 
 def last_checkpoint(run_id: str) -> Path:
     return run_folder(run_id) / "last.ckpt"
+
+
+def uses_server() -> bool:
+    """Whether the store is reached over a network, and so may be down for a while."""
+    return urlsplit(os.environ.get("MLFLOW_TRACKING_URI", "")).scheme not in ("", "file", "sqlite")
 
 
 def store_exists() -> bool:
@@ -167,9 +176,9 @@ class Store:
                 raise
         return None if found.info.lifecycle_stage == "deleted" else _run(found)
 
-    def runs(self, experiment_id: str, key: str | None = None) -> list[Run]:
-        """An experiment's runs, oldest first; or those with one study key, which is hex digits."""
-        where = f"tags.`{STUDY_KEY_TAG}` = '{key}'" if key else ""
+    def runs(self, experiment_id: str, key: str | None = None, tag: str = STUDY_KEY_TAG) -> list[Run]:
+        """An experiment's runs, oldest first; or those whose `tag` is `key`, which is hex digits."""
+        where = f"tags.`{tag}` = '{key}'" if key else ""
         found: list[Run] = []
         token = None
         with self._explained():
@@ -197,7 +206,7 @@ class Store:
 
     def log(self, run_id: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, str] | None = None) -> None:
         named = [entities.Param(clean_key(key), param_text(value)) for key, value in (params or {}).items()]
-        labels = [entities.RunTag(clean_key(key), value[:5000]) for key, value in (tags or {}).items()]
+        labels = [entities.RunTag(clean_key(key), param_text(value)[:5000]) for key, value in (tags or {}).items()]
         with self._explained():
             self._client.log_batch(run_id, params=named, tags=labels)
 
@@ -266,11 +275,7 @@ def clean_key(key: str) -> str:
 
 
 def param_text(value: Any) -> str:
-    return (value if isinstance(value, str) else json.dumps(value))[:6000]
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", text)
+    return without_passwords(value if isinstance(value, str) else json.dumps(value))[:6000]
 
 
 def _run(run: entities.Run) -> Run:

@@ -2,6 +2,7 @@ import os
 import pickle
 import shutil
 import signal
+from pathlib import Path
 
 import filelock
 import pytest
@@ -183,22 +184,54 @@ def test_other_text_is_scored_only_with_the_checkpoints_tokenizer(project):
     assert project.runs()[-1].metrics["test/loss"] != run.metrics["test/loss"]
 
 
-def test_a_failed_save_keeps_the_last_checkpoint(project, monkeypatch):
-    path = project.checkpoint(project.fit())
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs a device that is always full")
+def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(project, stopped_at, monkeypatch):
+    whole, path = project.fit(), project.checkpoint(stopped_at(3))
 
-    def fill_the_disk(content, file):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
+    def fails(name):
+        outcome, run = project("fit", "--ckpt_path", path), project.runs()[-1]
+        assert outcome.code == 1 and f"{name}: No space left" in outcome.err and "Traceback" not in outcome.err
+        assert run.ending == Ending.CRASHED and "No space left" in run.tags["tidegsa.cause"]
+        assert read_checkpoint(path).step == 3 and list(path.parent.iterdir()) == [path]
 
-    monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        project.fit("--ckpt_path", path, "--trainer.max_steps=12")
-    assert read_checkpoint(path).step == 8 and list(path.parent.iterdir()) == [path]
+    path.with_name("last.ckpt.partial").symlink_to("/dev/full")
+    fails("last.ckpt")
+    with monkeypatch.context() as patch:
+        real = Path.open
+        patch.setattr(
+            Path, "open", lambda at, mode="r", *a, **k: real(Path("/dev/full") if mode == "a" else at, mode, *a, **k)
+        )
+        fails("unsent.jsonl")
+    assert rows(project, project.fit("--ckpt_path", path), "train/loss") == rows(project, whole, "train/loss")
+
+
+def test_last_goes_on_with_the_run_of_the_same_command(project, stopped_at, monkeypatch):
+    last = "--ckpt_path=last"
+    assert "no run with these settings" in project.refused("test", "--config", "tiny.yaml", last)
+    with monkeypatch.context() as patch:  # Before any checkpoint.
+        patch.setattr(LanguageModel, "on_before_zero_grad", lambda model, _: 1 / (2 - model.global_step))
+        with pytest.raises(ZeroDivisionError):
+            project.fit(last)
+    cut = stopped_at(5, last)
+    other_seed = project.fit(last, "--seed_everything=1")
+    project.fit(last, "--data.micro_batch_size=5")
+    assert [(run.id, run.ending) for run in project.runs()] == [(cut.id, "completed"), (other_seed.id, "completed")]
+
+    whole = project.fit()
+    assert rows(project, cut, "train/loss") == rows(project, whole, "train/loss")
+    assert project.fit(last).id == whole.id
+    assert f"{whole.metrics['test/loss']:.6f}" in project("test", "--config", "tiny.yaml", last).out
+    project.checkpoint(whole).unlink()
+    known = {run.id for run in project.runs()}
+    assert project.fit(last).id not in known
 
 
 def test_a_file_that_is_no_checkpoint_of_ours_is_named(project):
     whole = project.checkpoint(project.fit())
     (project.folder / "cut.ckpt").write_bytes(whole.read_bytes()[:5000])
+    damaged = bytearray(whole.read_bytes())
+    damaged[damaged.index(read_checkpoint(whole).weights["embedding.weight"].numpy().tobytes())] ^= 1
+    (project.folder / "flipped.ckpt").write_bytes(damaged)
     torch.save({"state_dict": {}}, "foreign.ckpt")
     torch.save({"object": pickle.PickleError()}, "object.ckpt")
     content = torch.load(whole, weights_only=True)
@@ -206,6 +239,7 @@ def test_a_file_that_is_no_checkpoint_of_ours_is_named(project):
     torch.save(content, "future.ckpt")
     problems = {
         "cut": "cut short",
+        "flipped": "checksum",
         "foreign": "not written by",
         "object": "pickled",
         "future": "format 99",

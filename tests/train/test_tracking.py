@@ -8,8 +8,18 @@ from pathlib import Path
 import psutil
 import pytest
 
+from lit_tidegsa.console import without_passwords
 from lit_tidegsa.train.spool import Spool
-from lit_tidegsa.train.tracking import Store, without_passwords
+from lit_tidegsa.train.tracking import Store
+
+LOGGER = """
+from lightning.pytorch.loggers.logger import DummyLogger
+
+class Quiet(DummyLogger):
+    def __init__(self, uri: str):
+        super().__init__()
+        assert uri.count("hunter" + str(len("ab"))) == 2
+"""
 
 
 def test_a_moved_store_keeps_its_artifacts_and_resumes(project, monkeypatch, tmp_path):
@@ -54,12 +64,28 @@ def test_names_are_cleaned_and_infinities_left_out(project):
     run_id = store.new_run(store.experiment("odd"), "run", {})
     spool = Spool(store, run_id)
     spool.add({"acc@[1],k=2+%": 1.0, "huge": float("inf")}, 1)
-    assert spool.close() and store.run(run_id).metrics == {"acc__1__k_2__": 1.0}
+    spool.close()
+    assert store.run(run_id).metrics == {"acc__1__k_2__": 1.0}
 
 
 def test_passwords_are_not_shown():
     assert without_passwords("at postgresql://me:p@ss@db:5432/x") == "at postgresql://me@db:5432/x"
     assert without_passwords("http://127.0.0.1:5000/a") == "http://127.0.0.1:5000/a"
+    assert without_passwords("postgresql://db/x?user=me&Password=p@ss&port=1") == (
+        "postgresql://db/x?user=me&Password=***&port=1"
+    )
+
+
+def test_a_password_in_a_config_reaches_no_store_checkpoint_or_message(project):
+    project.write("mine.py", LOGGER)
+    logger = "{class_path: mine.Quiet, init_args: {uri: 'postgresql://me:hunter2@127.0.0.1/x?password=hunter2'}}"
+    process = project.start("fit", "--config", "tiny.yaml", f"--trainer.logger={logger}")
+    assert process.wait(240) == 0, process.log.read_text()
+    assert "postgresql://me@127.0.0.1/x" in project.runs()[0].params["trainer.logger"]
+    written = [path for path in project.folder.rglob("*") if path.is_file()]
+    assert {"last.ckpt", "config.yaml", "mlflow.db"} <= {path.name for path in written}
+    assert [path for path in written if b"hunter2" in path.read_bytes()] == []
+    assert "hunter2" not in project.refused("fit", "--trainer.max_steps=http://me:hunter2@127.0.0.1")
 
 
 def test_telemetry_is_off():

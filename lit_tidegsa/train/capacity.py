@@ -1,0 +1,75 @@
+"""The memory that a run holds whatever its batch, and the refusal of a model that this machine cannot hold."""
+
+import contextlib
+import os
+import re
+import resource
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from lit_tidegsa.errors import UserError
+from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.speed import number_types
+
+
+class Held(NamedTuple):
+    """Bytes on one rank."""
+
+    weights: int
+    gradients: int
+    optimiser: int
+
+
+def device_for(config: RunConfig) -> torch.device:
+    """The kind of device that the run would get on this machine."""
+    return torch.device("cuda" if torch.cuda.is_available() and config.trainer.accelerator != "cpu" else "cpu")
+
+
+def device_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return max(torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def ranks(config: RunConfig) -> int:
+    available = torch.cuda.device_count() if device_for(config).type == "cuda" else 1
+    return (config.trainer.device_count or available) * config.trainer.num_nodes
+
+
+def held(config: RunConfig, params: int) -> Held:
+    """At the least. Unless they are sharded, TIDE's tables take turns with one table's worth of gradient."""
+    arch, size = config.model.arch, number_types(config.trainer.precision_name)[0].itemsize
+    if config.trainer.strategy == "fsdp":
+        share = size * params // ranks(config)
+        return Held(share, share, 2 * share)
+    spared = arch.tide.banks - (config.model.optim.table_rows == "all") if arch.tide.tables == "own" else 0
+    gradients = params - max(spared, 0) * (arch.vocab_size or 1) * arch.bank_size
+    return Held(size * params, size * gradients, 2 * size * params)
+
+
+def check_fits(config: RunConfig, params: int, training: bool) -> None:
+    """Activations are left out, so a model that passes may still run out of memory. One that fails surely would."""
+    device, parts = device_for(config), held(config, params)
+    need, what = (sum(parts), "weights, gradients and Adam's moments") if training else (parts.weights, "weights")
+    if device.type == "cuda":
+        room, where = device_bytes(device), "the GPU has"
+    else:
+        room, where = _host_bytes(ranks(config) // config.trainer.num_nodes), "this machine gives a process"
+    if need > room:
+        raise UserError(
+            f"a model of {params:,} parameters needs {need / 1e9:,.1f} GB a rank for its {what}, and {where} "
+            f"{room / 1e9:,.1f} GB. Make model.arch smaller, or shard it over more devices with trainer.strategy: fsdp"
+        )
+
+
+def _host_bytes(processes: int) -> int:
+    room = device_bytes(torch.device("cpu"))
+    with contextlib.suppress(OSError, ValueError):  # In a container, this is its own limit.
+        room = min(room, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with contextlib.suppress(OSError):
+        if swap := re.search(r"SwapTotal:\s*(\d+)", Path("/proc/meminfo").read_text()):
+            room += 1024 * int(swap[1])
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min([room // processes, *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
