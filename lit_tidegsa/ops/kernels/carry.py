@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lit_tidegsa.ops.kernels.launch import OPTIONS
 from lit_tidegsa.ops.kernels.plan import Plan, tiled_carry
 from lit_tidegsa.ops.kernels.tiles import dot, grid, operand
 
@@ -45,7 +46,9 @@ def carry(passes: Sequence[Pass], plans: Sequence[Plan], batch: int, length: int
     programs = [batch * body.heads * body.payload_pad // body.payload_block for body in (bodies[0], bodies[-1])]
     with torch.cuda.device_of(passes[0].kept):
         carry_kernel[(sum(programs[: len(passes)]),)](
-            tuple(passes[0]), tuple(passes[-1]), programs[0], length, bodies[0], None if alike else bodies[1], backward
+            *(tuple(passes[0]), tuple(passes[-1]), programs[0], length),
+            *(bodies[0], None if alike else bodies[1], backward),
+            **OPTIONS,
         )
 
 

@@ -31,8 +31,8 @@ TO_MIDDLE = tl.constexpr(2)
 
 
 @functools.cache
-def span_tables(chunk: int, half: bool, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The spans, [span, token, the tokens that it sums], and their transposes.
+def span_tables(chunk: int, half: bool, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The spans, [span, token, the tokens that it sums], their transposes, and each level's mask of parted pairs.
 
     A kernel that worked them out would spend most of its instructions on it. With bf16 operands the sums are taken in
     fp16, which has three more bits, since g needs no range. Its gradient does.
@@ -42,7 +42,8 @@ def span_tables(chunk: int, half: bool, device: torch.device) -> tuple[Tensor, T
     middles = [((i >> level) | 1) << level for level in range(chunk.bit_length() - 1)]
     spans = torch.stack([j <= i, j > i, *((j <= i) ^ (j < middle) for middle in middles)])
     forward, backward = (torch.float16, torch.bfloat16) if half else (torch.float32, torch.float32)
-    masks = -torch.stack([(i ^ j) >> level == 1 for level in range(len(middles))]).to(torch.int16 if half else torch.int32)
+    pairs = torch.stack([(i ^ j) >> level == 1 for level in range(len(middles))])
+    masks = -pairs.to(torch.int16 if half else torch.int32)
     return spans.to(device, forward), spans.mT.contiguous().to(device, backward), masks.to(device)
 
 
@@ -123,7 +124,7 @@ def mirrored(d_scores, plan: tl.constexpr):
 @triton.jit
 def score_backward(d_scores, x, a, g, spans, d_x, d_a, d_g, plan: tl.constexpr):
     """Adds to the three gradients those that come through `score`."""
-    i, j = positions(plan)
+    i, _ = positions(plan)
     for level in range(plan.levels):
         factor = decayed(spans, TO_MIDDLE + level, g, plan)
         later = is_later(i, level)

@@ -9,6 +9,9 @@ from torch import Tensor
 from lit_tidegsa.ops.kernels.decay import span_tables
 from lit_tidegsa.ops.kernels.plan import Plan, tiled
 
+OPTIONS = {"enable_fp_fusion": True}
+"""For every launch. Triton warns that this default is about to change."""
+
 
 def dense(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if x is None else x.contiguous() for x in tensors]
@@ -20,4 +23,6 @@ def over_chunks(kernel: Any, plan: Plan, inputs: Sequence[Tensor | None], *outpu
     plan = tiled(plan, kernel.__name__)
     spans = span_tables(plan.chunk, plan.precision == "bf16", like.device)
     with torch.cuda.device_of(like):
-        kernel[(plan.chunks(like),)](like, *rest, *outputs, spans, like.shape[1], plan, num_stages=plan.stages)
+        kernel[(plan.chunks(like),)](
+            like, *rest, *outputs, spans, like.shape[1], plan, num_stages=plan.stages, **OPTIONS
+        )

@@ -1,7 +1,7 @@
 """How one memory's work is cut into tiles, from its sizes, its type and the card.
 
 Nothing is timed. An autotuner could choose other tiles after a restart, and they would round differently. The tiles
-are the widest that compile without spills, as `benchmarks/compiled.py` shows.
+compile without spills at the paper's shapes, as `benchmarks/compiled.py` shows.
 """
 
 import dataclasses
@@ -93,11 +93,12 @@ def tiled(plan: Plan, kernel: str) -> Plan:
     elif kernel in ("prepare_kernel", "delta_kernel"):
         address, payload = 64, 128 if plan.card.shared > LEAST_SHARED else 64
     elif kernel == "oja_kernel":
-        address, payload = 32, 64
+        address, payload, stages = 32, 64, 2 if family == 10 else 1
+    elif family == 10 and kernel == "prepare_backward_kernel":
+        address, payload, stages = 16, 64, 1
     else:
         # Only sm_90 and sm_100 can leave the right operand of a product in shared memory.
         address, payload = 32 if family in (9, 10) else 16, 64
-        stages = 1 if family == 10 and kernel == "prepare_backward_kernel" else 2
     blocks = min(address, plan.address_pad), min(payload, plan.payload_pad)
     return dataclasses.replace(plan, address_block=blocks[0], payload_block=blocks[1], stages=stages)
 

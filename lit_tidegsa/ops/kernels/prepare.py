@@ -52,7 +52,19 @@ def _invert(lower, plan: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length"])
 def prepare_kernel(
-    address, payload, log_decay, erase, write, inverses, erasing, adding, kept, written, spans, length, plan: tl.constexpr
+    address,
+    payload,
+    log_decay,
+    erase,
+    write,
+    inverses,
+    erasing,
+    adding,
+    kept,
+    written,
+    spans,
+    length,
+    plan: tl.constexpr,
 ):
     """Stores T as `inverses`, −T (E ⊙ P) as `erasing`, a ⊙ P' as `adding`, P_last as `kept` and T W as `written`."""
     chunk, place = locate(length, plan)

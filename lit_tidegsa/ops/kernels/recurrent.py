@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lit_tidegsa.ops.kernels.launch import dense
+from lit_tidegsa.ops.kernels.launch import OPTIONS, dense
 
 
 @torch.library.custom_op("lit_tidegsa::memory_decode", mutates_args=())
@@ -34,6 +34,7 @@ def decode(
             *(parts, last, batch, length, heads, size, width, rows, block, oja),
             num_warps=min(max(rows * block // 1024, 1), 8),
             num_stages=1,
+            **OPTIONS,
         )
     return out if parts is out else out.copy_(parts.sum(0)), last
 

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lit_tidegsa.ops.kernels.launch import OPTIONS
+
 WIDEST = 16384
 """A program holds a whole row in registers."""
 
@@ -53,7 +55,9 @@ def mix(weights: Tensor, ids: Tensor, tables: list[Tensor], addresses: Tensor, g
 
 
 @torch.library.custom_op("lit_tidegsa::tide_mix_backward", mutates_args=())
-def _d_weights(d_out: Tensor, ids: Tensor, tables: list[Tensor], addresses: Tensor, gains: Tensor, eps: float) -> Tensor:
+def _d_weights(
+    d_out: Tensor, ids: Tensor, tables: list[Tensor], addresses: Tensor, gains: Tensor, eps: float
+) -> Tensor:
     d_weights = d_out.new_empty(len(ids), len(gains))
     _launch(d_weights, d_out.contiguous(), ids, tables, addresses, gains, eps, backward=True)
     return d_weights
@@ -93,6 +97,7 @@ def _launch(
             BLOCK=block,
             BACKWARD=backward,
             num_warps=min(max(block // 512, 1), 32),
+            **OPTIONS,
         )
 
 
@@ -117,12 +122,13 @@ def mix_kernel(  # type: ignore[no-untyped-def]
     inside = columns < WIDTH
     row = tl.load(ids + token).to(tl.int64)
     known = (row >= 0) & (row < rows)
+    row = tl.where(known, row, 0)
     total = tl.zeros([BLOCK], tl.float32)
     if BACKWARD:
         total = tl.load(out + token * WIDTH + columns, inside, 0.0)
     for bank in range(BANKS):
         table = tl.multiple_of(tl.load(addresses + bank).to(first_table.dtype), 16)
-        x = tl.load(table + row * WIDTH + columns, inside & known, 0.0).to(tl.float32)
+        x = tl.load(table + row * WIDTH + columns, inside, 0.0).to(tl.float32)
         factor = 1 / tl.sqrt(tl.sum(x * x) / WIDTH + eps)
         x *= tl.load(gains + bank * WIDTH + columns, inside, 0.0).to(tl.float32)
         if BACKWARD:

@@ -9,7 +9,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def locate(length, plan: tl.constexpr):
-    """This program's chunk, and its place: its first row among the B · T · H, and how many tokens are left from there."""
+    """This program's chunk, and its place: its first row among the B · T · H, and the tokens left from there."""
     chunk, chunks = tl.program_id(0), tl.cdiv(length, plan.chunk)
     sequence, token = chunk // plan.heads // chunks, chunk // plan.heads % chunks * plan.chunk
     return chunk.to(tl.int64), (

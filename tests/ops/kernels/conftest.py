@@ -17,3 +17,12 @@ def device():
 
         with interpreted():
             yield "cpu"
+
+
+@pytest.fixture(autouse=True)
+def empty_is_nan():
+    """New tensors start as NaN, so an entry that a kernel fails to write shows."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(before[0], warn_only=before[1])

@@ -19,17 +19,65 @@ from triton.runtime.jit import JITFunction
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 _cast, _dot = Builder.cast_impl, Builder.create_dot
+_load, _store, _convert = Builder.create_masked_load, Builder.create_masked_store, interpreter._implicit_cvt
 
 
 @contextlib.contextmanager
 def interpreted():
     """Kernels take CPU tensors, and round as a GPU does. `triton.knobs.runtime.interpret` is true meanwhile."""
+    # The interpreter redoes each integer sum in 64 bits, for a check that it then does not make.
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
     with (
         mock.patch.dict(vars(triton.knobs.runtime), interpret=True),
         mock.patch.multiple(JITFunction, run=_launch, __call__=_call),
         mock.patch.multiple(Builder, cast_impl=_cast_to_nearest, create_dot=_dot_as_tensor_cores),
-        # The interpreter redoes each integer sum in 64 bits, for a check that it then does not make.
-        mock.patch.object(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
+        mock.patch.object(interpreter.interpreter_builder, "options", options),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def after_copies(copies):
+    """Inside `interpreted`, runs each launch as the end of a batch that has `copies` more like it in front.
+
+    Only the last copy's programs run, so the others take no memory. An access outside the launch's tensors raises,
+    which is what an offset that wraps leads to.
+    """
+    launch = types.SimpleNamespace()
+
+    def run(kernel, *arguments, grid, **options):
+        named = dict(zip(kernel.arg_names, arguments, strict=False))
+        named |= {name: named[name] * (copies + 1) for name in named.keys() & {"batch", "programs"}}
+        launch.skipped, launch.tensors = copies * grid[0], []
+        launch.shared = {table.data_ptr() for table in named.get("spans", ())}
+        return _launch(kernel, *named.values(), grid=grid, **options)
+
+    def convert(argument):
+        converted = _convert(argument)
+        if isinstance(argument, torch.Tensor):
+            launch.tensors.append((argument.data_ptr(), argument.data_ptr() + argument.nbytes))
+            if argument.data_ptr() not in launch.shared:
+                converted.handle.data -= np.uint64(copies * argument.nbytes)
+        return converted
+
+    def program(builder, axis):
+        return Handle(np.array([launch.skipped + builder.grid_idx[axis]], np.int32), tl.int32)
+
+    def inside(pointers, mask):
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        if used.size and not any(start <= used.min() and used.max() < stop for start, stop in launch.tensors):
+            raise IndexError("an access outside the launch's tensors")
+        return pointers
+
+    with (
+        mock.patch.object(JITFunction, "run", run),
+        mock.patch.object(interpreter, "_implicit_cvt", convert),
+        mock.patch.multiple(
+            Builder,
+            create_get_program_id=program,
+            create_masked_load=lambda self, at, mask, *rest: _load(self, inside(at, mask), mask, *rest),
+            create_masked_store=lambda self, at, x, mask, *rest: _store(self, inside(at, mask), x, mask, *rest),
+        ),
     ):
         yield
 
