@@ -3,6 +3,7 @@
 A run is found by a key made from its seed, data and settings, so an edited study never mixes with old results.
 """
 
+import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -122,6 +123,11 @@ class Jobs:
 
     def run(self, job: Job) -> Run | None:
         return self._runs.get(job.key)
+
+    def as_started(self, job: Job) -> Job:
+        """With the tuned settings of its run, which another launcher may have proposed."""
+        run = self.run(job)
+        return dataclasses.replace(job, tuned=json.loads(run.tags[TUNED_TAG])) if run else job
 
     def attempts(self) -> dict[str, int]:
         """By run id."""

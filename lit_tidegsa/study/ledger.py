@@ -56,7 +56,7 @@ class Ledger:
         """The job with its tuned settings, and its run, which is made if need be."""
         run = self.jobs.run(job)
         if run is not None:
-            job = dataclasses.replace(job, tuned=json.loads(run.tags[TUNED_TAG]))
+            job = self.jobs.as_started(job)
             if not last_checkpoint(run.id).exists() and run.tags.get(HOST_TAG) not in (None, socket.gethostname()):
                 log.warning(f"{job.name} starts over: this machine sees no checkpoint from {run.tags[HOST_TAG]}")
         elif job.trial is not None and self.spec.tune:

@@ -87,7 +87,7 @@ class Launcher:
         )
         while (code := self._process.poll()) is None:  # `wait` would hold a lock that `checkpoint` needs.
             time.sleep(0.2)
-        if code in _STOPPED:  # SLURM ends or requeues the job. One that left first might count as failed instead.
+        if code in _STOPPED and not _is_over():  # One that left in its grace time might count as failed, not requeued.
             time.sleep(_SECONDS_FOR_SLURM)
         if code:
             raise RuntimeError(f"the sweep ended with exit code {code}")
@@ -101,6 +101,17 @@ class Launcher:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(self._process.pid, 0)
         return DelayedSubmission(Launcher(self.folder, self.arguments))
+
+
+def _is_over() -> bool:
+    """Whether SLURM has already ended or requeued this job, and only waits for its processes to free the node."""
+    from submitit import JobEnvironment
+
+    command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={JobEnvironment().job_id}"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.strip() == "COMPLETING"
+    except (OSError, subprocess.TimeoutExpired):
+        return False
 
 
 def submit(cluster: Cluster, name: str, arguments: list[str]) -> list[str]:

@@ -18,6 +18,7 @@ from lit_tidegsa.study.machine import Machine, visible_gpus
 from lit_tidegsa.study.measures import Measurement
 from lit_tidegsa.study.plan import Plan
 from lit_tidegsa.study.workers import Worker
+from lit_tidegsa.train.checkpoint import load_safely
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.processes import StopRequest
 from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, last_checkpoint
@@ -126,6 +127,7 @@ class Sweep:
         """
         try:
             run = self.ledger.refresh(job)
+            job = self.jobs.as_started(job)
             if run and self.jobs.is_trained(job):
                 self._measure(job, run)
             elif run and run.ending == Ending.CRASHED and self._is_recent(run, attempts(run)):
@@ -141,7 +143,7 @@ class Sweep:
     def _measure(self, job: Job, run: Run) -> None:
         outcomes = [(one, self.jobs.outcome(run, one)) for one in self.jobs.due(job)]
         left = [one for one, failure in outcomes if not (failure and self._is_recent(run, failure.attempt))]
-        if left and last_checkpoint(run.id).exists():
+        if left and _has_final_checkpoint(job, run):
             self.ledger.begin_measuring(run)
             with self._starting(job, run.id, job.arm.config.updated({"trainer.devices": 1})) as worker:
                 worker.measure(left[0], str(self.jobs.key_of(left[0])))
@@ -152,8 +154,9 @@ class Sweep:
             self.failed.add(job.key)
         if left:
             log.error(
-                f"{printable(job.name)}: cannot take {left[0].name} without {last_checkpoint(run.id)}. Sweep on the "
-                f"machine that has it ({run.tags.get(HOST_TAG, 'unknown')}), or delete the run in MLflow to redo it"
+                f"{printable(job.name)}: cannot take {left[0].name} without its final checkpoint in "
+                f"{last_checkpoint(run.id)}. Sweep on the machine that has it ({run.tags.get(HOST_TAG, 'unknown')}), "
+                "or delete the run in MLflow to redo it"
             )
 
     def _is_recent(self, run: Run, attempt: int) -> bool:
@@ -245,6 +248,14 @@ class Sweep:
             log.info(f"{count}{settings}  {metric} {_short(run.metrics[metric], 5)}")
         else:
             log.warning(f"{count}{settings} has no {metric}. {nearest(metric, run.metrics)}")
+
+
+def _has_final_checkpoint(job: Job, run: Run) -> bool:
+    """This machine may hold an early one, of a run that another machine went on to finish."""
+    try:
+        return load_safely(last_checkpoint(run.id))["global_step"] == job.config.trainer.max_steps
+    except UserError:
+        return False
 
 
 def _progress() -> Progress:

@@ -164,16 +164,22 @@ def test_a_launcher_that_loses_its_claims_stops_its_run_and_claims_it_again(
     project, study, forked, database, monkeypatch
 ):
     monkeypatch.setattr(claims, "_SECONDS_AFTER_A_LOSS", 0)
-    start, started = Children.start, []
+    start, send, started = Children.start, Children.signal, []
 
     def start_and_break_the_connection(*arguments):
         started.append(start(*arguments))
         if len(started) == 1:
+            os.kill(started[0].pid, signal.SIGSTOP)  # So that it cannot finish before it is told to stop.
             end_sessions(database)
         return started[-1]
 
+    def signal_and_wake(children, child, number):
+        send(children, child, number)
+        send(children, child, signal.SIGCONT)
+
+    monkeypatch.setattr(Children, "signal", signal_and_wake)
     monkeypatch.setattr(Children, "start", start_and_break_the_connection)
-    outcome = project("sweep", study.write(set={"trainer.max_steps": 100, "trainer.val_check_interval": 100}))
+    outcome = project("sweep", study.write())
     assert outcome.code == 0 and "broke" in outcome.err
     assert [child.code for child in started] in ([-signal.SIGTERM, 0], [143, 0]) and len(study.runs) == 1
     assert [[trial.state.name for trial in trials] for trials in searches(database).values()] == [["COMPLETE"]]

@@ -38,7 +38,7 @@ MailProg=/bin/true
 SelectType=select/linear
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-KillWait=120
+KillWait=900
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName={host} NodeAddr=127.0.0.1 CPUs=1
@@ -127,7 +127,7 @@ def test_a_job_that_is_preempted_saves_and_is_requeued_to_finish_the_same_run(pr
 
     (saved,) = until(lambda: list(folder.rglob("last.ckpt")))
     call("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
-    until(lambda: state(job) == "PENDING")
+    until(lambda: state(job) == "PENDING")  # It frees the node itself: KillWait is longer than this waits.
     (run,) = study.runs
     assert run.ending == "stopped" and 50 <= read_checkpoint(saved).step < 400
     until(lambda: state(job) == "COMPLETED")
