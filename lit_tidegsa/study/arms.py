@@ -34,7 +34,8 @@ def expand(study: Study) -> dict[str, Draft]:
     arms = {name: arm or ArmSpec() for name, arm in spec.arms.items()}
     cells = sum(math.prod(map(len, (arm.grid or {}).values())) for arm in arms.values())
     if (runs := cells * (len(spec.seeds) + (spec.tune.budget if spec.tune else 0))) > MAX_RUNS:
-        raise UserError(f"{path}: makes {runs:,} runs, and a study may have at most {MAX_RUNS:,} a size; split it")
+        count = f"{runs:,}" if runs < 10**15 else f"about 1e{math.log10(runs):.0f}"
+        raise UserError(f"{path}: makes {count} runs, and a study may have at most {MAX_RUNS:,} a size; split it")
 
     shared = Settings()
     for base in [spec.base] if isinstance(spec.base, str) else spec.base or ():

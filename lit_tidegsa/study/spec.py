@@ -136,7 +136,7 @@ class TuneSpec(Section):
 
     @property
     def combinations(self) -> float:
-        return math.prod(len(one.choices) if one.choices else math.inf for one in self.space.values())
+        return math.prod(float(len(one.choices)) if one.choices else math.inf for one in self.space.values())
 
     @property
     def is_grid(self) -> bool:

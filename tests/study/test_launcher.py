@@ -1,9 +1,14 @@
 """Sweeps with real processes."""
 
+import json
+import os
 import signal
+from collections import Counter
 
+import optuna
 import psutil
 import torch
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from lit_tidegsa.study import workers
 from lit_tidegsa.study.plan import make_plan
@@ -29,6 +34,20 @@ class Fault(lightning.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 """
 
+PLACES = """
+import glob, json, os, time
+import lightning
+
+class Place(lightning.Callback):
+    def on_train_start(self, trainer, _):
+        with open(f"place-{os.getpid()}", "w") as file:
+            json.dump([os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "MASTER_PORT")], file)
+        deadline = time.monotonic() + 200
+        while len(glob.glob("place-*")) < 4:
+            assert time.monotonic() < deadline, "the other run was not started"
+            time.sleep(0.05)
+"""
+
 
 def same_weights(one, other):
     ours, theirs = read_checkpoint(one).weights, read_checkpoint(other).weights
@@ -46,6 +65,24 @@ def test_two_launchers_share_a_study_from_an_empty_folder(project, study, launch
         assert project.checkpoint(run).with_name("output.log").read_text().count("test/loss ") == 1
     values = study.report()["arms"]["dense"]["values"]
     assert values == {run.params["seed"]: run.metrics["test/loss"] for run in study.runs}
+
+
+def test_runs_at_one_time_have_their_own_gpus_and_port(project, study, forked, monkeypatch):
+    """Only the launcher sees GPUs. The ranks find none under those names, and train on the CPU."""
+    project.write("places.py", PLACES)
+    monkeypatch.syspath_prepend(project.folder)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "97,96,95,94,93"
+    trainer = {"devices": 2, "accelerator": "auto", "max_steps": 1, "callbacks": [{"class_path": "places.Place"}]}
+    outcome = project("sweep", study.write(seeds=[0, 1, 2], set={"trainer": trainer}), "--workers", 3)
+    assert outcome.code == 0 and "room for --workers 2" in outcome.err, outcome.err
+
+    files = sorted(project.folder.glob("place-*"), key=lambda path: path.stat().st_mtime_ns)
+    places = [tuple(json.loads(path.read_text())) for path in files]
+    (gpus, port), (other_gpus, other_port) = together = Counter(places[:4])
+    assert {gpus, other_gpus} == {"97,96", "95,94"} and port != other_port and set(together.values()) == {2}
+    assert places[4] == places[5] and places[4][0] in (gpus, other_gpus)
+    assert [run.tags["hardware.ranks"] for run in study.runs] == ["2"] * 3
 
 
 def test_whatever_is_stopped_or_killed_the_same_command_finishes_the_same_run(project, study, launch):
@@ -91,6 +128,12 @@ def test_whatever_is_stopped_or_killed_the_same_command_finishes_the_same_run(pr
     )
     assert same_weights(project.checkpoint(run), project.checkpoint(whole))
     assert [row.step for row in project.client.get_metric_history(run.id, "val/loss")] == list(range(20, 241, 20))
+    storage = JournalStorage(JournalFileBackend("mlruns/optuna.journal"))
+    trials = optuna.load_study(study_name=None, storage=storage).trials
+    assert [(trial.state.name, trial.value) for trial in trials] == [
+        ("FAIL", None),
+        ("COMPLETE", run.metrics["test/loss"]),
+    ]
 
 
 def test_a_run_that_runs_out_of_memory_or_hangs_fails_alone_with_its_cause(project, study, forked, monkeypatch):

@@ -2,6 +2,9 @@
 
 import copy
 import math
+import resource
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -134,8 +137,27 @@ def test_no_neighbour_of_a_match_is_nearer_by_the_count_of_built_models(plan, ba
         {"arms": {"a": {"grid": {f"model.optim.{key}": list(range(999)) for key in ("lr", "z_loss", "warmup")}}}},
         {"arms": {"a": {}}, "tune": {"trials": 10**15, "space": {"model.optim.lr": {"low": 0, "high": 1}}}},
         {"arms": {"a": {}}, "seeds": list(range(10_001))},
+        {
+            "arms": {"a": {}},
+            "tune": {
+                "trials": 10**5,
+                "space": {f"k{n}": {"choices": [0, 1]} for n in range(1100)} | {"last": {"low": 0, "high": 1}},
+            },
+        },
     ],
 )
 def test_too_many_runs_are_refused_before_any_is_planned(plan, content):
     with pytest.raises(UserError, match="at most 10,000"):
         plan(content)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
+def test_a_grid_too_large_to_count_is_refused_under_a_cap_on_memory_and_time(tmp_path):
+    grid = ", ".join(f"k{number}: *digits" for number in range(5000))
+    (tmp_path / "study.yaml").write_text(f"seeds: &digits {list(range(10))}\narms: {{a: {{grid: {{{grid}}}}}}}")
+    command = [sys.executable, "-m", "lit_tidegsa", "sweep", "study.yaml"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as child:
+        for kind, cap in {resource.RLIMIT_DATA: 2**31, resource.RLIMIT_CPU: 30}.items():
+            resource.prlimit(child.pid, kind, (cap, cap))
+        message = child.communicate()[1]
+    assert child.returncode == 2 and "makes about 1e5001 runs" in message and "at most 10,000" in message, message

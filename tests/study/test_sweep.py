@@ -186,6 +186,12 @@ def test_each_arm_is_tuned_alike_on_validation_and_a_seed_of_its_own(project, st
     assert sweep(tune=tune) == ["dense trial 0", "tide trial 0", "dense trial 1", "tide trial 1"]
     assert "upper edge" in study.report()["cautions"][0]
 
+    # Optuna would keep the old direction under the old name.
+    started = sweep({"dense": {}}, seeds=[0], tune=tune | {"direction": "maximize"})
+    assert started == ["dense trial 0", "dense trial 1", "dense seed 0"]
+    (search,) = (one for one in journal().values() if one.direction.name == "MAXIMIZE")
+    assert search.best_params == {LR: "0.001"} and study.report()["arms"]["dense"]["tuned"] == {LR: 1e-3}
+
 
 def test_an_arm_whose_every_trial_diverges_fails_alone(project, study, sweep):
     assert sweep({"dense": {}}, tune={"space": {LR: {"choices": [1e30]}}}) == ["dense trial 0"]
