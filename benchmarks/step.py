@@ -2,13 +2,12 @@
 
 import multiprocessing
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import lit_tidegsa
-from benchmarks.timing import hardware, measure, report, verdict
+from benchmarks.timing import hardware, measure, report, resident, verdict
 from lit_tidegsa.nn.loss import objective
 from lit_tidegsa.train.config import OptimConfig
 from lit_tidegsa.train.optimiser import AdamW
@@ -38,14 +37,10 @@ def _step(loss: torch.Tensor, optimiser: torch.optim.Optimizer) -> None:
 
 def peak_bytes(make: Callable[[int], Callable[[], None]]) -> int:
     """What building the model and taking two steps adds to a fresh process's resident memory, on Linux."""
-
-    def status(key: str) -> int:
-        return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
-
-    before, step = status("VmRSS:"), make(128_256)
+    before, step = resident("VmRSS"), make(128_256)
     step()
     step()
-    return status("VmHWM:") - before
+    return resident("VmHWM") - before
 
 
 def main() -> None:

@@ -55,6 +55,11 @@ def hardware(device: str | torch.device = "cpu") -> str:
     return f"{name}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
 
 
+def resident(key: str) -> int:
+    """This process's bytes in memory on Linux: `VmRSS` now, or `VmHWM` at its peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0])
+
+
 def _now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

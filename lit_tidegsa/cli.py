@@ -93,6 +93,12 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument(
         "--workers", type=positive, default=1, metavar="N", help="runs at a time, which share the cores or GPUs"
     )
+    sweep.add_argument(
+        "--slurm", type=Path, metavar="CLUSTER.yaml", help="submit the sweep to SLURM, with the resources in this file"
+    )
+    sweep.add_argument(
+        "--retry-diverged", action="store_true", help="train anew the final runs that diverged; the report says so"
+    )
     add_study("status", "count a study's runs: done, running, failed and left")
     report = add_study("report", "compare a study's arms, and write the page, tables and figures")
     report.add_argument("--metric", metavar="M", help="any logged metric; by default the study's")

@@ -61,10 +61,18 @@ assert "lightning" not in sys.modules
     [
         ("prepare", "--config --json"),
         ("plan", "--size --json --time --device-gb"),
-        ("sweep", "--size --workers"),
+        ("sweep", "--size --workers --slurm --retry-diverged"),
         ("status", "--size"),
         ("report", "--size --metric --direction --json"),
         ("ui", "--port"),
+        ("eval", "--text --text-column --text-unit --max-bytes --tasks --shots --context --pairs --lengths --limit"),
+        ("eval", "--batch-tokens --out --no-log --json --device --dtype --tokenizer --trust-code"),
+        ("probe", "--text --text-column --split --tokens --length --reach --batch --pairs --words --against --json"),
+        (
+            "generate",
+            "--prompt --prompt-file --max-new-tokens --stop --temperature --top-k --top-p --seed --batch-size",
+        ),
+        ("export", "--tables --dtype"),
     ],
 )
 def test_released_flags_stay(command, flags, capsys):

@@ -11,13 +11,12 @@ import torch.nn.functional as F
 import lit_tidegsa
 from lit_tidegsa.data.cache import id_count
 from lit_tidegsa.nn.decoder import costs_of
-from lit_tidegsa.ops.chunkwise import CHUNK
 from lit_tidegsa.study import estimates
 from lit_tidegsa.study.plan import Arm, Plan, make_plan
 from lit_tidegsa.study.plan_view import PlanView
 from lit_tidegsa.study.spec import read_study
 from lit_tidegsa.train.config import OptimConfig, RunConfig
-from lit_tidegsa.train.optimiser import adamw, learning_rate
+from lit_tidegsa.train.optimiser import AdamW, learning_rate
 from lit_tidegsa.train.settings import parse_request
 
 ROOT = Path(__file__).parent.parent
@@ -106,15 +105,14 @@ def test_gsa2_follows_its_paper(name, mixers):
     assert (optim.lr, optim.betas, optim.weight_decay, optim.min_lr_ratio) == (4e-4, (0.9, 0.95), 0.1, 0.1)
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("tide/3b-k8", "gsa2/1.3b")])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "tide/3b-k8"])
 def test_a_config_fits_one_80_gb_card(name):
     assert estimates.memory(shipped(name, "--trainer.devices=1")).total < 80e9
 
 
-def test_the_estimate_for_gsa2_covers_the_state_kept_for_each_chunk():
-    arm = shipped("gsa2/1.3b")
-    states = 4 * arm.costs["state_size"] * arm.config.data.seq_len / CHUNK
-    assert estimates.memory(arm).activations > 2 * states  # Once in the loop over chunks, and once stacked.
+def test_the_largest_config_fits_when_it_is_sharded_on_eight():
+    arm = shipped("tide/3b-k8", "--trainer.devices=8", "--trainer.strategy=fsdp")
+    assert 16 * arm.costs["params"] / 8 < estimates.memory(arm).total < 80e9
 
 
 def test_24_banks_at_1b_are_warned_about():
@@ -172,7 +170,7 @@ def test_every_laptop_architecture_takes_a_training_step():
 
     for arch, name in laptop.items():
         model = lit_tidegsa.build(arch.to_dict(), seed=0)
-        optimiser = adamw(model, OptimConfig(lr=1e-3), fused=False)
+        optimiser = AdamW(model, OptimConfig(lr=1e-3), fused=False)
         # Longer than one chunk, so that a state is carried.
         ids = torch.randint(arch.vocab_size, (2, 21), generator=torch.Generator().manual_seed(0))
         inputs, targets = ids[:, :-1], ids[:, 1:].flatten()

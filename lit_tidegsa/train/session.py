@@ -27,7 +27,7 @@ from lit_tidegsa.train.stored import Stored
 from lit_tidegsa.train.tracking import Ending, last_checkpoint
 from lit_tidegsa.train.weights import fill
 
-_SHOWN = ("loss", "ppl", "bpb", "loss_rare", "loss_common")
+_SHOWN = ("loss", "ppl", "bpb", "loss_rare", "loss_common", "accuracy")
 
 
 def run(
