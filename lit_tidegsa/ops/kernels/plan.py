@@ -7,7 +7,7 @@ compile without spills at the paper's shapes, as `benchmarks/compiled.py` shows.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -30,7 +30,7 @@ def card_of(device: torch.device) -> Card:
     """The interpreter plans as for an H100."""
     if device.type != "cuda":
         return Card(90, 227 * 1024)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the limit that a kernel may opt into.
     return Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
 
 

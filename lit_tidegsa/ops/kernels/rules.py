@@ -53,7 +53,7 @@ def two_stage(
         return out, first_state, second_state
     # GSA2's slot code is the first stage's value and the second's key. One copy of it is enough.
     code, first = first.value, _dense(first)
-    second = _dense(Writes(*[first.value if x is code else x for x in second]))
+    second = _dense(Writes._make(first.value if x is code else x for x in second))
     one, two = write([first, second])
     return _read(between(_read(query, first, one)), second, two), one.last, two.last
 
@@ -65,7 +65,7 @@ def _is_decoding(query: Tensor, *others: Tensor | None) -> bool:
 
 def _dense(writes: Writes) -> Writes:
     """Up to four kernels read each tensor, so one that is strided is copied once, and autograd keeps the copy."""
-    return Writes(*[x.contiguous() if isinstance(x, Tensor) else x for x in writes])
+    return Writes._make(x.contiguous() if isinstance(x, Tensor) else x for x in writes)
 
 
 def _read(query: Tensor, writes: Writes, written: Written) -> Tensor:

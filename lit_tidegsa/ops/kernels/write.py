@@ -67,7 +67,7 @@ def write_flat(tensors: list[Tensor], present: list[bool], dtype: torch.dtype, l
         passes.append(
             Pass(stage.state, out.kept, erasing, out.adding, written, None, out.states, out.updates, out.last)
         )
-    carry(passes, plans, *tensors[0].shape[:2], backward=False)
+    carry(passes, plans, tensors[0].shape[0], tensors[0].shape[1], backward=False)
     return outputs
 
 
@@ -105,7 +105,7 @@ def write_backward(
         d_updates = torch.zeros_like(out.updates) if d_out.updates is None else d_out.updates
         given = d_out.last, out.kept, out.adding, _unless_empty(out.erasing), d_updates, d_out.states
         passes.append(Pass(*given, torch.empty_like(out.states), torch.empty_like(out.updates), d_stage.state))
-    carry(passes, plans, *tensors[0].shape[:2], backward=True)
+    carry(passes, plans, tensors[0].shape[0], tensors[0].shape[1], backward=True)
     for stage, d_stage, plan, out, back in zip(stages, d_stages, plans, results, passes, strict=True):
         saved = _unless_empty(out.inverses), out.kept, out.states, out.updates
         over_chunks(prepare_backward_kernel, plan, (*stage[:5], *saved, back.states, back.updates), *d_stage[:5])
