@@ -41,7 +41,7 @@ def look_up(
         backend: `reference` (plain autograd), `torch` or `triton`.
         sparse: Give each table's gradient as a sparse tensor of the rows that were read.
     """
-    banks = len(tables)
+    banks, ids = len(tables), ids.long()
     learning = torch.is_grad_enabled() and any(part.requires_grad for part in (gains, *tables))
     if backend == "reference" or not len(ids) or (backend == "torch" and not learning and len(ids) <= _FEW_TOKENS):
         rows = torch.stack([torch.embedding(table, ids, sparse=sparse) for table in tables], dim=1)

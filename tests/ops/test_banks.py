@@ -34,7 +34,7 @@ def mixed(ids, tables, gains, weights, backend, sparse=False):
 def test_outputs_and_gradients_equal_a_loop_over_tokens(form, tokens, null, device, outputs_and_gradients):
     ids, inputs = draw(tokens, device, null)
     expected = outputs_and_gradients(lambda **x: by_token(ids, **x), {name: x.double() for name, x in inputs.items()})
-    found = outputs_and_gradients(lambda **x: mixed(ids, **x, backend=form), inputs)
+    found = outputs_and_gradients(lambda **x: mixed(ids.int(), **x, backend=form), inputs)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
     for autocast in (False, True):
         with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=autocast):

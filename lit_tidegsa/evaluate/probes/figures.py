@@ -99,7 +99,8 @@ def _scales(axes: Axes, panel: Panel, xs: list[float]) -> None:
             axes.set_xticks(xs)
             axes.set_xticks([], minor=True)
     elif all(isinstance(x, int) for x in xs):
-        axes.set_xticks(xs) if len(xs) <= _MOST_TICKS else axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        even = len(xs) <= _MOST_TICKS and len(set(np.diff(sorted(xs)))) <= 1  # Uneven ticks may overprint.
+        axes.set_xticks(xs) if even else axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if "y" in panel.log:
         axes.set_yscale("log")
         low, high = axes.get_ylim()

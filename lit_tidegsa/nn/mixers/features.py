@@ -37,7 +37,9 @@ class ShortConv(nn.Module):
         if x.shape[1] == self.WIDTH:  # One token, for which setting up a convolution costs more than the sum.
             return F.silu((widened(x) * self.weight.permute(1, 2, 0)).sum(1, keepdim=True)).to(x.dtype)
         # As a channels-last image one pixel wide, it needs no transposing and runs five times as fast as `conv1d`.
-        y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), self.weight[..., None], groups=x.shape[-1])
+        # Through the flat view, the weight's gradient gets the strides that DDP expects.
+        weight = self.weight.flatten().view(-1, 1, self.WIDTH, 1)
+        y = F.conv2d(x[:, :, None].permute(0, 3, 1, 2), weight, groups=x.shape[-1])
         return F.silu(y.permute(0, 2, 3, 1).squeeze(2))
 
     def own_cost(self, seq_len: int) -> Cost:
