@@ -176,7 +176,7 @@ class Jobs:
     def group(self, arm: Arm) -> str:
         if arm.name not in self._groups:
             tune = self.spec.tune
-            tuning = [tune.to_dict(), list(tune.space), self.spec.tuning_goal] if tune else None
+            tuning: list[Any] | None = [tune.to_dict(), list(tune.space), self.spec.tuning_goal] if tune else None
             if tuning and (scorer := self.measurement_of(self.spec.tuning_goal[0])):
                 tuning.append(self.key_of(scorer))  # Scores on other items would have led to other proposals.
             self._groups[arm.name] = digest([self._settings_key(arm, {}), self._data[arm.name] or arm.identity, tuning])

@@ -106,7 +106,7 @@ class Measurement:
             if not PROBES[self.subject].gives(metric):
                 raise SettingError(key, f"{name} gives no {metric!r}. Its metrics are {PROBES[self.subject].metrics}")
             return
-        known = {"text": _TEXT_METRICS, "recall": _RECALL_METRICS}.get(self.kind, ())
+        known: tuple[str, ...] = {"text": _TEXT_METRICS, "recall": _RECALL_METRICS}.get(self.kind, ())
         if self._suite_tasks and name == self.name:
             known = ("mean", *SUITES[self.subject].parts)
         if known and metric.partition(".")[0] not in known:

@@ -104,7 +104,8 @@ class PlanView:
                 "matches": matches,
                 "config": arm.config.to_dict(),
             }
-        totals = {"runs": self.plan.runs, "total_flops": self.total_flops, "hours": self.hours}
+        totals: dict[str, Any] = {"runs": self.plan.runs, "total_flops": self.total_flops, "hours": self.hours}
+        totals |= {"measurements": [one.name for one in self.plan.measurements]}
         return totals | {"size": self.plan.study.size, "arms": arms, "warnings": self.warnings + self.plan.notes}
 
     def print(self, console: Console) -> None:
@@ -129,6 +130,8 @@ class PlanView:
         console.print(
             f"{plan.runs} runs: {len(plan.distinct_arms)} arms with {each} each. {self.total_flops:.3g} FLOPs."
         )
+        if plan.measurements:
+            console.print(f"Measured on each final run: {', '.join(one.name for one in plan.measurements)}.")
         if self.hours is not None:
             console.print(f"About {_duration(self.hours)} one at a time, plus start-up, scoring and communication.")
         for line in plan.notes:

@@ -1,5 +1,6 @@
 """What a study found, from MLflow alone."""
 
+import difflib
 import math
 import statistics
 from dataclasses import asdict, dataclass
@@ -130,7 +131,7 @@ def gather(study: Study, store: Store, metric: str | None = None, direction: Dir
     logged = sorted({key for result in arms.values() for run in result.runs.values() for key in run.metrics})
     explained = all(result.runs.keys() == result.unmeasured.keys() for result in arms.values())
     if logged and metric not in logged and not explained:
-        raise UserError(f"no run of {study.title} has logged {metric!r}. {nearest(metric, logged)}")
+        raise UserError(f"no run of {study.title} has logged {metric!r}. {_hint(metric, logged)}")
 
     pairs = [(arms[arm], arms[against]) for arm, against in plan.pairs]
     differences = [{seed: a.values[seed] - b.values[seed] for seed in a.values if seed in b.values} for a, b in pairs]
@@ -145,6 +146,14 @@ def gather(study: Study, store: Store, metric: str | None = None, direction: Dir
     if is_guess:
         cautions.append(f"Lower {metric} is called better here only for want of --direction.")
     return Results(plan, experiment_id, metric, direction, margin, arms, comparisons, cautions)
+
+
+def _hint(metric: str, logged: list[str]) -> str:
+    if below := [key for key in logged if key.startswith(f"{metric.rstrip('/')}/")]:
+        return f"Choose from: {', '.join(below)}."
+    if metric.startswith(("eval/", "probe/")) and not difflib.get_close_matches(metric, logged, cutoff=0.8):
+        return "List its measurement under `measure` in the study, and sweep again."
+    return nearest(metric, logged)
 
 
 def _arm_result(jobs: Jobs, arm: Arm, metric: str) -> ArmResult:

@@ -87,8 +87,10 @@ class Launcher:
         )
         while (code := self._process.poll()) is None:  # `wait` would hold a lock that `checkpoint` needs.
             time.sleep(0.2)
-        if code in _STOPPED and not _is_over():  # One that left in its grace time might count as failed, not requeued.
-            time.sleep(_SECONDS_FOR_SLURM)
+        if code in _STOPPED:
+            if not _is_over():  # A job that left in its grace time might count as failed, and not be requeued.
+                time.sleep(_SECONDS_FOR_SLURM)
+            sys.exit(_STOPPED[0])
         if code:
             raise RuntimeError(f"the sweep ended with exit code {code}")
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from lit_tidegsa.console import without_passwords
 from lit_tidegsa.study.children import Child, Children
 from lit_tidegsa.study.claims import STORAGE_VARIABLE
 from lit_tidegsa.study.forkserver import SERVER_PID
@@ -17,7 +18,7 @@ from lit_tidegsa.study.machine import Share
 from lit_tidegsa.study.measures import Measurement
 from lit_tidegsa.train.identity import settings_key
 from lit_tidegsa.train.processes import EXPECTED_VARIABLE, PARENT_VARIABLE, RUN_VARIABLE
-from lit_tidegsa.train.tracking import last_checkpoint, run_folder, without_passwords
+from lit_tidegsa.train.tracking import last_checkpoint, run_folder
 from lit_tidegsa.yaml_io import dump_yaml
 
 _GRACE_SECONDS = 30.0

@@ -4,9 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
+from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate import perplexity
 from lit_tidegsa.study.measures import listed_in
+from lit_tidegsa.study.report.answer import answer
+from lit_tidegsa.study.report.series import decile_gains
+from lit_tidegsa.study.results import gather
 from lit_tidegsa.study.spec import read_study
 
 DENSE = {"dense": {}}
@@ -46,6 +51,13 @@ def test_a_measurement_added_to_a_finished_study_is_compared_like_the_loss(proje
     ]
     assert found["arms"]["dense"]["failed"] == [] and "--direction" in found["cautions"][-1]
     assert "probe/routing does not apply: the model has no TIDE banks" in found["comparisons"][0]["reason"]
+    results = gather(read_study(Path("study.yaml")), project.store, "probe/routing/null")
+    assert answer(results).lead.startswith("Nothing is compared with dense, because probe/routing does not apply")
+    assert all(gain.reach for gain in decile_gains(results, results.comparisons[0]))
+    for metric, hint in [("eval/piqa/acc", "under `measure`"), ("eval/text/notes.txt", f"Choose from: .*{LOSS}")]:
+        with pytest.raises(UserError, match=hint):
+            study.report(metric=metric)
+    assert project("plan", "study.yaml", "--json").json["measurements"] == ["eval/text/notes.txt", "probe/routing"]
 
 
 def test_numbers_from_other_input_never_pass_for_the_listed_ones(project, study, sweep):
@@ -91,6 +103,14 @@ def test_a_failed_measurement_is_shown_keeps_its_checkpoint_and_is_retried(proje
     assert not project.checkpoint(study.runs[0]).exists()
     assert sweep(DENSE, seeds=[0], measure={"probe": ["deciles"]}, code=1) == []
     assert "cannot take probe/deciles without" in sweep.outcome.err
+
+
+def test_an_early_checkpoint_of_a_run_that_finished_elsewhere_is_not_measured(project, study, sweep):
+    sweep(DENSE, seeds=[0])
+    path = project.checkpoint(study.runs[0])
+    torch.save(torch.load(path) | {"global_step": 4}, path)
+    assert sweep(DENSE, seeds=[0], measure=NOTES, code=1) == []
+    assert "without its final checkpoint" in sweep.outcome.err
 
 
 def test_tuning_can_go_by_a_measurement(project, study, sweep):

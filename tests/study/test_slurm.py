@@ -137,6 +137,7 @@ def test_a_job_that_is_preempted_saves_and_is_requeued_to_finish_the_same_run(pr
     assert [row.step for row in project.client.get_metric_history(run.id, "val/loss")] == list(range(50, 401, 50))
     assert list(folder.glob("mlruns/reports/*/report.html")) and (folder / "set-up").exists()
     assert not list(folder.parent.rglob("pwned"))
+    assert not any("Traceback" in path.read_text() for path in folder.glob("mlruns/slurm/*.out"))
     assert not any(b"s3cret" in path.read_bytes() for path in folder.glob("mlruns/slurm/*"))
     assert flagged("--slurm", "cluster.yaml", study=f"{name}.yaml") == 0 and not capsys.readouterr().out
 

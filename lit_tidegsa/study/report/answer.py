@@ -27,7 +27,10 @@ def answer(results: Results) -> Answer:
     direct = [one for one in results.comparisons if one.against == results.plan.baseline]
     controls = [one for one in results.comparisons if one.matched_on]
     winners = [one for one in direct if one.finding.verdict == "better"]
-    if winners:
+    baseline = results.arms[results.plan.baseline]
+    if baseline.unmeasured and not baseline.values:
+        lead, told = _without_baseline(results, next(iter(baseline.unmeasured.values()))), direct
+    elif winners:
         main = max(winners, key=lambda one: abs(one.finding.diff or 0))
         own = [one for one in controls if one is not main and main.arm in (one.arm, one.against)]
         lead = [_in_full(results, main), *_controls(results, own)]
@@ -74,6 +77,16 @@ def _lone_arm(results: Results) -> str:
     found = f"has a mean {results.metric} of {digits.plain(arm.mean)} over {over}"
     found = found if arm.values else f"has no finished run with {results.metric}"
     return f"{name} {found}. It is the only arm, so there is nothing to compare."
+
+
+def _without_baseline(results: Results, reason: str) -> list[str]:
+    sentences, digits = [f"Nothing is compared with {results.plan.baseline}, because {reason}."], Digits.of(results)
+    means = [f"{digits.plain(arm.mean)} for {name}" for name, arm in results.arms.items() if arm.values]
+    if 0 < len(means) <= _MOST_NAMES:
+        sentences.append(f"The mean {results.metric} is {listed(means)}.")
+    if len(means) > 1:
+        sentences.append("To compare the arms that have it, make one of them the study's baseline.")
+    return sentences
 
 
 def _in_full(results: Results, one: Comparison) -> str:

@@ -31,7 +31,7 @@ def forest(results: Results) -> Picture | None:
     comparisons = results.comparisons
     if not any(one.differences for one in comparisons):
         return None
-    titles = [_title(results, one) for one in comparisons]
+    titles = [_title(results, one, len(one.differences)) for one in comparisons]
     names = [(" " if len(" ".join(two)) <= 34 else "\n").join(label(part, 34) for part in two) for two in titles]
     lines = max(2, 1 + max(name.count("\n") for name in names))
     figure = canvas.new_figure(0.85 + len(comparisons) * (0.07 + 0.135 * lines))
@@ -57,7 +57,8 @@ def forest(results: Results) -> Picture | None:
     axes.locator_params(axis="x", nbins=6)
     side = "left" if results.direction == "minimize" else "right"
     axes.set_xlabel(label(f"difference in {results.metric} ({side} favours the first arm)", 64))
-    _legend(figure, [(key(marker="o", color=GREY, linestyle="-"), "mean and 95% CI")], comparisons, {results.margin})
+    mean = key(marker="o", color=GREY, linestyle="-")
+    _legend(figure, [(mean, "mean and 95% CI")], _any_hollow(comparisons), {results.margin})
     caption = (
         "Each row is the first arm less the second, paired by seed. The interval is for that comparison alone, while "
         "the verdict allows for all of them, so an interval may miss zero and still be inconclusive."
@@ -70,12 +71,12 @@ def deciles(results: Results) -> Picture | None:
     if not found:
         return None
     figure, panels = canvas.panels(
-        [_title(results, one) for one, _ in found],
+        [_title(results, one, max(len(gain.by_seed) for gain in gains)) for one, gains in found],
         f"token-frequency decile (0 is the rarest, {DECILES - 1} the commonest)",
         f"gain in {decile_split(results)} loss (nats a token)",
     )
     colour = canvas.COLOURS[0]
-    for axes, (one, gains) in zip(panels, found, strict=True):
+    for axes, (_, gains) in zip(panels, found, strict=True):
         axes.axhline(0, color=INK, linewidth=0.7)
         spans = [(gain.decile, gain.mean - gain.reach, gain.mean + gain.reach) for gain in gains if gain.reach]
         if spans:
@@ -83,12 +84,13 @@ def deciles(results: Results) -> Picture | None:
         points = [(gain.decile, value) for gain in gains for value in gain.by_seed]
         axes.plot(*zip(*points, strict=True), **_SEED)
         places, means = [gain.decile for gain in gains], [gain.mean for gain in gains]
-        axes.plot(places, means, "o-", color=colour, markersize=3, mfc=colour if one.finding.ci else "white")
+        axes.plot(places, means, "o-", color=colour, markersize=3, mfc=colour if spans else "white")
         axes.set_xticks(range(0, DECILES, 1 if len(found) <= 9 else 3))
         axes.set_xlim(-0.6, DECILES - 0.4)
     canvas.share_scale(panels)
     mean, interval = key(marker="o", color=colour, linestyle="-"), Patch(color=colour, alpha=0.3, linewidth=0)
-    _legend(figure, [(mean, "mean"), (interval, "95% CI")], [one for one, _ in found], set())
+    hollow = not all(any(gain.reach for gain in gains) for _, gains in found)
+    _legend(figure, [(mean, "mean"), (interval, "95% CI")], hollow, set())
     caption = (
         "The second arm's loss less the first's, so a point above zero favours the first. A decile is a tenth of the "
         "token types seen in training, so the rare ones hold few tokens. The intervals are not adjusted for the number "
@@ -127,7 +129,7 @@ def sizes(all_sizes: list[Results]) -> Picture | None:
     drawn = [one for by_size in effects.values() for one in by_size.values()]
     seen = {one.finding.verdict for one in drawn}
     keys = [(key(marker=marker, color=colour), name) for name, (colour, marker) in VERDICTS.items() if name in seen]
-    _legend(figure, list(keys), drawn, {one.margin for one in ordered})
+    _legend(figure, list(keys), _any_hollow(drawn), {one.margin for one in ordered})
     side = "below" if ordered[0].direction == "minimize" else "above"
     caption = (
         f"The first arm less the second, with its 95% interval: {side} zero favours the first. "
@@ -147,11 +149,13 @@ def _effect_by_size(axes: Axes, by_size: dict[int, Comparison]) -> None:
         axes.plot(place, means[place], **_mean_style(one))
 
 
-def _legend(
-    figure: Figure, entries: list[tuple[Artist, str]], drawn: list[Comparison], margins: set[float | None]
-) -> None:
+def _any_hollow(drawn: list[Comparison]) -> bool:
+    return any(one.differences and not one.finding.ci for one in drawn)
+
+
+def _legend(figure: Figure, entries: list[tuple[Artist, str]], hollow: bool, margins: set[float | None]) -> None:
     entries = [*entries, (key(**_SEED), "one seed")]
-    if any(one.differences and not one.finding.ci for one in drawn):
+    if hollow:
         entries.append((key(marker="o", color=GREY, markerfacecolor="white"), "no interval"))
     if given := [margin for margin in margins if margin]:
         entries.append((Patch(color=_MARGIN), f"margin ±{given[0]:g}" if len(given) == 1 else "margin"))
@@ -165,8 +169,8 @@ def _mean_style(one: Comparison) -> dict[str, Any]:
     return {"marker": marker, "markersize": 4.5, "color": colour, "markerfacecolor": face}
 
 
-def _title(results: Results, one: Comparison) -> tuple[str, str]:
-    return one.arm, f"vs {one.against}{seeds_note(len(one.differences), results)}"
+def _title(results: Results, one: Comparison, seeds: int) -> tuple[str, str]:
+    return one.arm, f"vs {one.against}{seeds_note(seeds, results)}"
 
 
 def _baseline_flops(results: Results) -> float:

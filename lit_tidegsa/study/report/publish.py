@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from lit_tidegsa.console import log, stdout
+from lit_tidegsa.console import log, stdout, without_passwords
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.files import digest, replacing
 from lit_tidegsa.study.jobs import ROLE_TAG
@@ -14,7 +14,7 @@ from lit_tidegsa.study.report.notation import file_name
 from lit_tidegsa.study.report.terminal import print_findings, print_places
 from lit_tidegsa.study.results import Results, gather
 from lit_tidegsa.study.spec import Direction, Study, read_study
-from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Store, named_lock, runs_folder, store_exists, without_passwords
+from lit_tidegsa.train.tracking import STUDY_KEY_TAG, Store, named_lock, runs_folder, store_exists
 
 
 def publish(study: Study, metric: str | None = None, direction: Direction | None = None, as_json: bool = False) -> None:

@@ -78,12 +78,12 @@ def decile_gains(results: Results, comparison: Comparison) -> list[Gain]:
     """For each decile that both arms logged, paired by seed. Other data have other deciles, so they give none."""
     if {"data", "tokenizer"} & set(comparison.differs_in):
         return []
-    gains = []
+    gains, split, arms = [], decile_split(results), [results.arms[comparison.arm], results.arms[comparison.against]]
+    same_text = len({run.metrics.get(f"{split}/tokens") for arm in arms for run in arm.runs.values()}) == 1
     for decile in range(DECILES):
-        metric = f"{decile_split(results)}/loss_decile_{decile}"
-        ours, theirs = (_by_seed(results.arms[name], metric) for name in (comparison.arm, comparison.against))
+        ours, theirs = (_by_seed(arm, f"{split}/loss_decile_{decile}") for arm in arms)
         if paired := [theirs[seed] - ours[seed] for seed in ours if seed in theirs]:
-            whole = comparison.finding.ci is not None and len(paired) == len(comparison.differences)
+            whole = same_text and len(paired) == len(results.plan.study.spec.seeds) and len(set(paired)) > 1
             reach = float(stats.t.isf(ALPHA / 2, len(paired) - 1)) if whole else None
             gains.append(Gain(decile, paired, reach and reach * statistics.stdev(paired) / math.sqrt(len(paired))))
     return gains

@@ -56,6 +56,7 @@ def state(results: Results) -> Picture | None:
     if len(chances) == 1 and (chance := chances.pop()) is not None:
         axes.axhline(chance, color=GREY, linestyle="--", linewidth=0.8, zorder=1)
         entries.append((key(color=GREY, linestyle="--", linewidth=0.8), "chance"))
+        axes.set_ylim(-0.04, 1.04)
     ticks = sizes[:1]
     for size in sizes:
         if scale.transform([size])[0] - scale.transform([ticks[-1]])[0] > 0.8 * span / _MOST_TICKS:

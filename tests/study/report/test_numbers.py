@@ -111,10 +111,11 @@ def test_curves_follow_from_the_step(lab, known):
 
 
 def test_curves_fall_back_on_training_loss_where_validation_is_sparse(lab, known, monkeypatch):
-    def history(run_id, key, whole=lab.store.history):
-        return {step: value for step, value in whole(run_id, key).items() if key != "val/loss" or step == 40}
+    def histories(run_ids, key, whole=lab.store.histories):
+        found = whole(run_ids, key)
+        return {run_id: {40: curve[40]} for run_id, curve in found.items()} if key == "val/loss" else found
 
-    monkeypatch.setattr(lab.store, "history", history)
+    monkeypatch.setattr(lab.store, "histories", histories)
     metric, curves = series.loss_curves(gather(known.study, lab.store), lab.store)
     assert (metric, len(curves["dense"].losses)) == ("train/loss", 4)
     assert curves["dense"].losses[-1] == pytest.approx(np.add(known.losses["dense"], 2))
