@@ -1,7 +1,7 @@
 """Start-up of each further run in a sweep, against a fresh `import lightning`: python -m benchmarks.startup
 
-A run here is a real sweep's, of one step on a tiny model, so nearly all of its time is start-up. It is timed whole, from
-the claim to the record of its result, with the scoring and the checkpoint: an upper bound.
+A run here is a real sweep's, of one step on a tiny model, so nearly all of its time is start-up. It is timed whole,
+from the claim to the record of its result, with the scoring and the checkpoint: an upper bound.
 """
 
 import contextlib
