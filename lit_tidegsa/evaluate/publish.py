@@ -4,7 +4,6 @@ Commands reach this through `commands.outputs`, which also has their flags and p
 """
 
 import functools
-import hashlib
 import math
 import re
 import tempfile
@@ -21,6 +20,7 @@ from lit_tidegsa.evaluate.finding import Finding, varied
 from lit_tidegsa.evaluate.rendering import files_of
 from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.files import digest, replacing
+from lit_tidegsa.train.stored.model import fingerprint_of
 from lit_tidegsa.train.tracking import Ending, Run, Store, named_lock, without_passwords
 
 EXPERIMENT = "tidegsa-models"
@@ -136,12 +136,9 @@ def _departures(subject: Subject) -> str:
 
 def _identity(subject: Subject) -> str:
     """By content, since a folder may be renamed, or written again with other weights."""
-    weights = hashlib.sha256()
-    for name, tensor in sorted(subject.model.state_dict().items()):
-        weights.update(name.encode())
-        weights.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    weights = fingerprint_of(subject.model.state_dict())
     tokenizer = subject.stored_tokenizer and subject.stored_tokenizer.fingerprint
-    return digest([weights.hexdigest(), subject.model.arch.to_dict(), tokenizer, subject.context])
+    return digest([weights, subject.model.arch.to_dict(), tokenizer, subject.context])
 
 
 def _scores(finding: Finding, key: str) -> dict[str, float]:

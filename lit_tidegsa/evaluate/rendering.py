@@ -47,9 +47,9 @@ def files_of(finding: Finding) -> dict[str, bytes]:
     files = dict(finding.attached)
     if rows := finding.rows or [{"metric": name, "value": value} for name, value in finding.metrics.items()]:
         columns, text = _columns(rows), io.StringIO()
-        csv.writer(text).writerows(
-            map(inert, line) for line in [columns, *([row.get(column) for column in columns] for row in rows)]
-        )
+        writer = csv.writer(text)
+        writer.writerow(map(inert, columns))
+        writer.writerows([inert(row.get(column)) for column in columns] for row in rows)
         files["csv"] = text.getvalue().encode("utf-8-sig", "backslashreplace")  # Excel needs the mark to read UTF-8.
     if finding.draw is not None:
         with house_style():

@@ -6,7 +6,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from lit_tidegsa.errors import UserError
 
 if TYPE_CHECKING:
     from lit_tidegsa.evaluate.subject import Subject
@@ -43,4 +47,18 @@ def subject_of(options: argparse.Namespace) -> Subject:
     from lit_tidegsa.evaluate.loading import open_subject
 
     dtype = getattr(torch, options.dtype)
-    return open_subject(options.model, options.trust_code, options.device, dtype, options.tokenizer)
+    with naming_a_lack_of_memory(options.model, "try --dtype bfloat16, or another --device"):
+        return open_subject(options.model, options.trust_code, options.device, dtype, options.tokenizer)
+
+
+@contextlib.contextmanager
+def naming_a_lack_of_memory(what: str, remedy: str) -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # torch's allocator for the CPU raises a plain RuntimeError.
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+            raise UserError(f"{what} does not fit in memory; {remedy}") from None
+        raise

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from lit_tidegsa.console import log
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.evaluate.commands import positive, subject_of
+from lit_tidegsa.evaluate.commands import naming_a_lack_of_memory, positive, subject_of
 from lit_tidegsa.evaluate.commands.outputs import Outputs, add_outputs
 from lit_tidegsa.evaluate.harness.selection import Choice, select
 from lit_tidegsa.evaluate.harness.suites import SUITES
@@ -72,7 +72,8 @@ def run(options: argparse.Namespace) -> int:
     for kind, steps in {"text": _texts(subject, options), "tasks": tasks}.items():
         for name, step in steps.items():
             try:
-                found[kind][name] = step()
+                with naming_a_lack_of_memory(name, "lower --batch-tokens, --context or --lengths"):
+                    found[kind][name] = step()
             except UserError as error:
                 log.error(str(error))
                 code = max(code, error.exit_code)

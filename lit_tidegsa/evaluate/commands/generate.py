@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lit_tidegsa.console import log, printable
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.evaluate.commands import positive, subject_of
+from lit_tidegsa.evaluate.commands import naming_a_lack_of_memory, positive, subject_of
 
 if TYPE_CHECKING:
     from lit_tidegsa.evaluate.subject import Subject
@@ -38,13 +38,14 @@ def run(options: argparse.Namespace) -> int:
     texts = [_text(prompt) for prompt in options.prompts]
 
     from lit_tidegsa.evaluate.generation import Sampling, generate
+    from lit_tidegsa.evaluate.scoring import opening_of
 
     narrowed = options.top_k is not None or options.top_p is not None
     temperature = float(narrowed) if options.temperature is None else options.temperature
     sampling = Sampling(temperature, options.top_k, 1.0 if options.top_p is None else options.top_p, options.seed)
     subject = subject_of(options)
     tokenizer = subject.tokenizer
-    prompts = [[*tokenizer.opening, *ids] or [tokenizer.end_of_text] for ids in tokenizer.encode(texts)]
+    prompts = [[*opening_of(subject), *ids] or [tokenizer.end_of_text] for ids in tokenizer.encode(texts)]
     _warn_of_length(subject, max(map(len, prompts)) + options.max_new_tokens)
 
     # A token spells at least one byte, so a stop text that the newest one completes lies within this many.
@@ -54,15 +55,16 @@ def run(options: argparse.Namespace) -> int:
         tail = tokenizer.decode(new[-reach:], after=new[-2 * reach : -reach] or prompts[index][-reach:])
         return any(text in tail for text in options.stop)
 
-    generated = generate(
-        subject.model,
-        prompts,
-        options.max_new_tokens,
-        tokenizer=tokenizer,
-        stop=stop if options.stop else None,
-        sampling=sampling,
-        batch_size=options.batch_size,
-    )
+    with naming_a_lack_of_memory("a batch of prompts", "lower --batch-size or --max-new-tokens"):
+        generated = generate(
+            subject.model,
+            prompts,
+            options.max_new_tokens,
+            tokenizer=tokenizer,
+            stop=stop if options.stop else None,
+            sampling=sampling,
+            batch_size=options.batch_size,
+        )
     results = []
     for text, prompt, ids in zip(texts, prompts, generated, strict=True):
         closed = ids[-1] == tokenizer.end_of_text
@@ -78,17 +80,18 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _text(prompt: str | Path) -> str:
-    from lit_tidegsa.data.decoding import marked_encoding
+    """A file is decoded as training text is, so that the model meets the line ends that it knows."""
+    from lit_tidegsa.data.decoding import DAMAGE, blocks_of, is_unicode
 
+    if isinstance(prompt, str):
+        if not is_unicode(prompt):
+            raise UserError(f"{printable(prompt):.80}: is not UTF-8; convert it")
+        return prompt
     try:
-        if isinstance(prompt, str):
-            return prompt.encode().decode()
-        content = prompt.expanduser().read_bytes()
-        return content.decode(marked_encoding(content))
-    except OSError as error:
-        raise UserError(f"--prompt-file: cannot read {prompt}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise UserError(f"{printable(str(prompt)):.80}: is not UTF-8 ({error}); convert it") from None
+        with prompt.expanduser().open("rb") as file:
+            return "".join(blocks_of(file, str(prompt)))
+    except DAMAGE as error:
+        raise UserError(f"--prompt-file: cannot read {prompt}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _warn_of_length(subject: Subject, length: int) -> None:

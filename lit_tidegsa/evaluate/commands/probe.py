@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_tidegsa.console import log, printable
 from lit_tidegsa.errors import UserError
-from lit_tidegsa.evaluate.commands import positive, subject_of
+from lit_tidegsa.evaluate.commands import naming_a_lack_of_memory, positive, subject_of
 from lit_tidegsa.evaluate.commands.outputs import Outputs, add_outputs
 from lit_tidegsa.evaluate.probes import PROBES, Settings, find_probe
 
@@ -60,7 +60,8 @@ def run(options: argparse.Namespace) -> int:
     for name in names:
         for bench in benches if "text" in PROBES[name].reads else benches[:1]:
             try:
-                finding = bench.measure(name)
+                with naming_a_lack_of_memory("it", _less_memory(name)):
+                    finding = bench.measure(name)
             except UserError as error:
                 document["not_applicable" if isinstance(error, NotApplicable) else "failed"][name] = str(error)
                 continue
@@ -96,8 +97,14 @@ def _request(options: argparse.Namespace) -> tuple[list[str], list[Settings]]:
     for text in set(texts) & set(PROBES):
         if not Path(text).exists():
             raise UserError(f"--text: there is no file {text}; put the names of probes before the flags")
-    settings = Settings(**given | {"words": tuple(given.get("words", ()))})
+    given["words"] = tuple(given.get("words", ()))
+    settings = Settings(**given)
     return names, [replace(settings, text=text) for text in texts] or [settings]
+
+
+def _less_memory(name: str) -> str:
+    flags = [f"--{setting}" for setting in ("length", "reach", "batch") if setting in PROBES[name].reads]
+    return f"lower {' or '.join(flags)}" if flags else "try --dtype bfloat16, or another --device"
 
 
 def _by_reason(reasons: dict[str, str], verdict: str) -> list[str]:

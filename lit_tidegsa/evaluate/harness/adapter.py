@@ -49,7 +49,8 @@ class Adapter(LM):
         return [total for total, _ in self._summed(windows, requests)]
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
-        alike, texts = defaultdict(list), {}
+        alike = defaultdict(list)
+        texts: dict[int, str] = {}
         for index, request in enumerate(requests):
             alike[json.dumps(request.args[1], sort_keys=True)].append(index)
         for settings, indices in alike.items():

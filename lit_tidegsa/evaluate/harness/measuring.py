@@ -55,7 +55,7 @@ def measure(subject: Subject, choice: Choice, settings: Settings) -> Finding:
     if not rows:
         raise UserError(f"{choice.name}: gives no numbers; check its metric_list")
     done, total = (sum(one[count] for one in results["n-samples"].values()) for count in ("effective", "original"))
-    metrics = {}
+    metrics: dict[str, float] = {}
     for row in rows:
         name = row["metric"] if row.get("task", choice.name) == choice.name else f"{row['task']}/{row['metric']}"
         metrics |= {name: row["value"]} | ({} if row["stderr"] is None else {f"{name}_stderr": row["stderr"]})

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from lit_tidegsa.console import log
 from lit_tidegsa.data.decoding import DAMAGE, blocks_of, file_kind, lines_of
 from lit_tidegsa.errors import UserError
 
@@ -29,9 +30,19 @@ def read_rows(path: Path, task: str) -> Rows:
         for number, row in enumerate(rows, 1):
             if odd := row.keys() ^ rows[0].keys():  # A template would print None for it.
                 raise UserError(f"{path}: only one of rows 1 and {number} has {min(odd)!r}; give all the same keys")
+        _warn_of_nulls(rows, path)
         return _with_labels(rows, path) if task == "piqa" and "label" not in rows[0] else rows
     except DAMAGE as error:
         raise UserError(f"{path}: cannot be read ({error})") from None
+
+
+def _warn_of_nulls(rows: Rows, path: Path) -> None:
+    """They are not refused, since the task may not read that column, or may test for them."""
+    for key in rows[0]:
+        nulls = [number for number, row in enumerate(rows, 1) if row[key] is None]
+        if nulls and any(isinstance(row[key], str) for row in rows):
+            more = f", as in {len(nulls) - 1:,} more" if len(nulls) > 1 else ""
+            log.warning(f"{path}, row {nulls[0]}: {key!r} is null{more}; a prompt that shows it will say None")
 
 
 def _lines(path: Path) -> list[str]:

@@ -13,7 +13,7 @@ from unittest import mock
 
 import datasets
 import numpy as np
-import tqdm
+import tqdm  # type: ignore[import-untyped, unused-ignore]
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks.manager import TaskManager, load_yaml
 
@@ -112,8 +112,12 @@ def chance(name: str, task: Any, limit: int | None) -> float | None:
     for index, row in task.doc_iterator(limit=limit):
         gold = task.doc_to_text(row) if task.multiple_input else task.doc_to_target(row)
         choices, golds = task.doc_to_choice(row), gold if isinstance(gold, list) else [gold]
-        if not all(one in (choices if isinstance(one, str) else range(len(choices))) for one in golds):
-            raise UserError(f"{name}, row {index + 1}: its answer {gold!r:.40} is none of its {len(choices)} choices")
+        indices = range(len(choices))
+        if any(isinstance(one, float) or one not in (choices if isinstance(one, str) else indices) for one in golds):
+            raise UserError(
+                f"{name}, row {index + 1}: its answer {gold!r:.40} is none of its {len(choices)} choices; give a "
+                f"choice's text, or a whole number from 0 to {len(choices) - 1} with no quotes or decimal point"
+            )
         shares.append(len(golds) / len(choices))
     return float(np.mean(shares))
 

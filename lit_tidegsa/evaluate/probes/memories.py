@@ -33,7 +33,7 @@ class Trace(NamedTuple):
 
 def memories(bench: Bench, mamba: bool = False) -> dict[Place, nn.Module]:
     kinds = (Memory, Mamba3) if mamba else (Memory,)
-    found = {
+    found: dict[Place, nn.Module] = {
         Place(index, stage): module
         for index, layer in enumerate(bench.model.layers)
         for stage, module in enumerate((one for one in layer.modules() if isinstance(one, kinds)), 1)

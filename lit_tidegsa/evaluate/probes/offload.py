@@ -3,11 +3,11 @@
 import contextlib
 import resource
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_tidegsa.data.cache import cache_folder
 from lit_tidegsa.errors import UserError
@@ -103,7 +103,7 @@ def _decode(
         table.drop_pages()
     model(decoded[:, :1], model.new_cache())
 
-    everyone = {"memory": list(banks.tables), **variants}
+    everyone: dict[str, Sequence[nn.Module]] = {"memory": list(banks.tables), **variants}
     seen: dict[str, list[tuple[float, ...]]] = {name: [] for name in everyone}
     for step in range(steps):
         if step % bench.length == 0:

@@ -28,10 +28,11 @@ def decoding(bench: Bench) -> Result:
     model, device, batch = bench.model, bench.subject.device, bench.settings.batch
     caches = {length: model.new_cache() for length in _lengths(bench, bench.length // 4)}
     token = _ids(bench, batch, 1)
-    model(_ids(bench, batch, min(caches)), model.new_cache())
     rows: list[Row] = []
     for length, cache in caches.items():
-        prompt, start = _ids(bench, batch, length - 1), now(device)
+        prompt = _ids(bench, batch, length - 1)
+        model.hidden(prompt, model.new_cache())  # A GPU compiles and tunes kernels for a shape that is new.
+        start = now(device)
         model.hidden(prompt, cache)
         prefill = now(device) - start
         model(token, cache)  # Until then, a window's keys may be a view of the whole prompt's.
@@ -83,7 +84,8 @@ def throughput(bench: Bench) -> Result:
     ]
     caption = (
         f"The median of {_ROUNDS} whole steps (forward, loss, backward, clipping, AdamW) of a copy of the model, on "
-        f"{tokens:,} random ids a step. Activations are what the layers save for the backward pass."
+        f"as many whole sequences as fit in {tokens:,} random ids. Activations are what the layers save for the "
+        "backward pass."
     )
     return _result(
         bench, rows, {"tokens_per_s": "tokens a second", "activation_bytes": "bytes of activations"}, caption

@@ -31,7 +31,7 @@ def states(bench: Bench) -> Result:
         norms, ranks = torch.cat(parts, 1)
         numbers = {"norm": norms.mean(), "largest_norm": norms.max(), "rank": ranks.mean()}
         found[place, stop] = {**place._asdict(), "tokens": stop} | {name: float(one) for name, one in numbers.items()}
-    metrics = {}
+    metrics: dict[str, float] = {}
     for place in places:
         at_length = found[place, length]
         metrics |= {f"{place}/{name}": at_length[name] for name in ("norm", "rank")}

@@ -57,8 +57,8 @@ def _along(axes: Axes, cells: list[Row], name: str) -> None:
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.minorticks_off()
     axes.set_xlabel(_LABELS[name])
-    tight = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 0.9, "borderpad": 0, "labelspacing": 0.2}
-    where = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": min(len(values), 4)}
+    tight: Any = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 0.9, "borderpad": 0, "labelspacing": 0.2}
+    where: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": min(len(values), 4)}
     axes.legend(handles=handles, title=_LABELS[other], fontsize=7, title_fontsize=7, **tight, **where)
 
 

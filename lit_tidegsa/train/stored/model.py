@@ -90,5 +90,5 @@ def fingerprint_of(weights: Mapping[str, Tensor]) -> str:
     hashed = hashlib.sha256()
     for name, tensor in sorted(weights.items()):
         hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        hashed.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        hashed.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:16]

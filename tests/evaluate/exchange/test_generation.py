@@ -2,13 +2,17 @@ import json
 from collections import Counter
 
 import pytest
+import tokenizers
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lit_tidegsa.data.tokenizer import ready_made, train_bpe
+from lit_tidegsa.data.tokenizer import Tokenizer, ready_made, train_bpe
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate import generation
+from lit_tidegsa.evaluate.export import export
 from lit_tidegsa.evaluate.generation import Sampling, generate
+from lit_tidegsa.evaluate.subject import Subject
+from lit_tidegsa.train.config import RunConfig
 
 PROMPTS = [[5], list(range(30, 47)), [9, 8, 7], list(range(100, 108)), [9, 8, 7]]
 
@@ -98,7 +102,7 @@ def test_bad_prompts_and_a_diverged_model_are_refused(noisy):
 
 def test_the_command(saved, noisy, tidegsa, tmp_path):
     folder, tokenizer = saved(), ready_made("bytes")
-    (tmp_path / "prompt.txt").write_text("[red]é\n", encoding="utf-16")
+    (tmp_path / "prompt.txt").write_text("[red]é\n", encoding="utf-16", newline="\r\n")
     flags = ["--prompt", "ab", "", "--prompt-file", tmp_path / "prompt.txt", "--max-new-tokens=40"]
     printed = tidegsa("generate", folder, *flags, "--json")
     results = json.loads(printed.out)
@@ -121,3 +125,15 @@ def test_the_command(saved, noisy, tidegsa, tmp_path):
 )
 def test_a_bad_flag_is_refused_before_the_model_is_opened(tidegsa, flag):
     assert "checkpoint" not in tidegsa("generate", "absent", "--prompt=a", flag, code=2).err
+
+
+@pytest.mark.parametrize(("config", "opening"), [(None, [257]), (RunConfig(), [])], ids=["elsewhere", "here"])
+def test_only_a_model_from_elsewhere_gets_a_bos(noisy, tidegsa, tmp_path, config, opening):
+    words = tokenizers.Tokenizer.from_str(ready_made("bytes").portable_definition())
+    words.add_special_tokens(["<s>"])
+    words.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
+    model, tokenizer = noisy(), Tokenizer(words.to_str(), 256, 258)
+    export(Subject("model", model, tokenizer, config=config), tmp_path / "model")
+    printed = tidegsa("generate", tmp_path / "model", "--prompt", "a", "", "--max-new-tokens=8", "--json")
+    expected = generate(model, [[*opening, 97], opening or [256]], 8, tokenizer=tokenizer)
+    assert [one["ids"] for one in json.loads(printed.out)] == expected

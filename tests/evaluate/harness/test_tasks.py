@@ -159,6 +159,19 @@ def test_rows_are_the_same_in_every_format(tmp_path):
     assert [read_rows(tmp_path / name, "task") for name in ("a.json", "b.parquet", "c.jsonl")] == [rows] * 3
 
 
+def test_a_null_among_texts_is_named(tmp_path, caplog):
+    rows = [{"goal": "a", "note": None}, {"goal": None, "note": None}]
+    assert read_rows(write_rows(tmp_path / "rows.jsonl", rows), "task") == rows
+    assert "row 2: 'goal' is null" in caplog.text and "'note'" not in caplog.text
+
+
+@pytest.mark.parametrize("label", [1.0, "1"])
+def test_a_label_of_another_type_is_refused_with_the_remedy(subject, tmp_path, label):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"goal": "a", "sol1": "b", "sol2": "c", "label": label}])
+    with pytest.raises(UserError, match=r"row 1: .* a whole number from 0 to 1"):
+        measure(subject, Choice("piqa", rows=rows), Settings())
+
+
 def test_the_retrieval_suite_shows_each_passage_within_2k(project, llama, monkeypatch):
     """A stand-in answers with the prompt's first word, so the score says whether the passage came."""
     contexts = set()
@@ -206,7 +219,8 @@ def test_ruler_says_when_its_generator_drops_items(subject, monkeypatch):
     from lm_eval.tasks.ruler import qa_utils
 
     questions = [{"query": "a", "outputs": ["note"], "context": [int(index % 5 > 0)]} for index in range(500)]
-    monkeypatch.setattr(qa_utils, "read_squad", lambda: (questions, ["a note", "#" * 1024]))
+    # With ten documents or fewer, lm-eval shuffles them in place, and the questions point to other ones.
+    monkeypatch.setattr(qa_utils, "read_squad", lambda: (questions, ["a note", *["#" * 1024] * 10]))
     finding = measure(subject, Choice("ruler_qa_squad"), Settings(limit=1, lengths=(1024,)))
     assert "only 100 of the 500 items fit" in finding.caption and finding.rows[0]["prompt tokens"] < 400
 

@@ -1,11 +1,14 @@
 """Loss, time and memory against length."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from pytest import approx
 
 from lit_tidegsa.evaluate.finding import NotApplicable
+from lit_tidegsa.evaluate.probes import speed
 
 
 def test_position_against_a_loop(subject_with, measure, text):
@@ -38,6 +41,14 @@ def test_the_cache_grows_with_attention_alone(subject_with, measure):
     keys_and_values, states = 2 * 2 * 16 * 4, 2 * 2 * 8 * (8 + 8) * 4
     assert 64 * keys_and_values <= (grown := sizes("attention"))[-1] and grown[-1] > grown[0]
     assert len(set(constant := sizes("gsa2"))) == 1 and states <= constant[0] < 2 * states
+
+
+def test_a_prompt_is_timed_only_once_its_shape_has_run(subject_with, measure, monkeypatch):
+    """A GPU compiles its kernels at the first call. Here a new length takes a second, and no other takes any time."""
+    subject, lengths, ticks = subject_with(banks=0, n_layers=1), set(), itertools.count()
+    subject.model.embedding.register_forward_pre_hook(lambda _, inputs: lengths.add(inputs[0].shape[1]))
+    monkeypatch.setattr(speed, "now", lambda _: 1e3 * len(lengths) + 1e-3 * next(ticks))
+    assert all(row["prefill_ms"] < 1 for row in measure(subject, "decoding", reach=1).rows)
 
 
 def test_throughput_keeps_the_tokens_of_a_step_fixed(subject_with, measure):
