@@ -13,6 +13,7 @@ from pathlib import Path
 
 import lm_eval
 from lm_eval.models.huggingface import HFLM
+from transformers import PreTrainedTokenizerFast
 
 from lit_tidegsa.evaluate.harness import tasks
 from lit_tidegsa.evaluate.harness.adapter import Adapter
@@ -92,13 +93,16 @@ def main() -> int:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--items", type=int, default=200)
+    parser.add_argument("--only", nargs="+", metavar="TITLE", help="by default every case")
     options = parser.parse_args()
     subject, loaded = open_subject(options.model), HFLM(options.model, device="cpu", dtype="float32")
+    # AutoTokenizer builds its own pre-tokenizer, which for SmolLM2 lacks a step that its tokenizer.json has.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(options.model)
     differing = 0
     for title, (config, rows, context) in cases(options.data, options.items).items():
-        theirs = HFLM(
-            loaded.model, tokenizer=loaded.tokenizer, max_length=context, batch_size=1 if len(rows) < 8 else 8
-        )
+        if options.only and title not in options.only:
+            continue
+        theirs = HFLM(loaded.model, tokenizer=tokenizer, max_length=context, batch_size=1 if len(rows) < 8 else 8)
         agreement, scores = compare(Adapter(subject, context), theirs, config, rows)
         differing += agreement.differing
         print(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lit_tidegsa.errors import DiskFullError
+from lit_tidegsa.errors import DiskFullError, UserError
 
 
 @contextlib.contextmanager
@@ -17,9 +17,11 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
     """Libraries raise other errors while they handle the system's, so the whole chain is searched."""
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:
         cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, DiskFullError):
+        while cause is not None:
             if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise DiskFullError(
                     f"cannot write to {cause.filename or path}: {os.strerror(cause.errno or 0)}. "

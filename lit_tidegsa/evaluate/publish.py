@@ -14,20 +14,18 @@ from pathlib import Path
 import torch
 
 from lit_tidegsa import __version__
-from lit_tidegsa.console import log, printable
+from lit_tidegsa.console import log, printable, without_passwords
 from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.evaluate.finding import Finding, varied
 from lit_tidegsa.evaluate.rendering import files_of
 from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.files import digest, replacing
 from lit_tidegsa.train.stored.model import fingerprint_of
-from lit_tidegsa.train.tracking import Ending, Run, Store, named_lock, without_passwords
+from lit_tidegsa.train.tracking import INPUTS_TAG, Ending, Run, Store, named_lock
 
 EXPERIMENT = "tidegsa-models"
 """Holds a run for each measured model that has none from training."""
 MODEL_TAG = "tidegsa.model"
-INPUTS_TAG = "tidegsa.inputs."
-"""With a finding's key after it: a digest of what was measured. Two runs' numbers are comparable if theirs agree."""
 
 _LONGEST_PART, _LONGEST_KEY, _LONGEST_METRIC = 100, 190, 240
 """In bytes. MLflow takes names of 250 characters, and a tag's prefix and the endings of a key need room."""

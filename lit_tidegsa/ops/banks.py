@@ -78,7 +78,7 @@ def mix(weights: Tensor, memory: Memory) -> Tensor:
 
         out = tide.mix(weights, *source)
     else:
-        out = F.embedding_bag(*source, mode="sum", per_sample_weights=weights.contiguous())
+        out = F.embedding_bag(source[0], source[1], mode="sum", per_sample_weights=weights.contiguous())
     return (out if slots is None else _HandBack.apply(out, weights.detach(), *slots)).unflatten(0, shape[:2])
 
 

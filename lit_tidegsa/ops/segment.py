@@ -19,7 +19,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import solve_triangular
 
@@ -175,7 +174,7 @@ class Segment:
         """What is too small to matter becomes zero: left to become denormal, it would slow many CPUs down."""
         if self.slow:
             return factor
-        return F.threshold_(factor.to(self.dtype, copy=True), torch.finfo(self.dtype).eps ** 2, 0.0)
+        return torch.threshold_(factor.to(self.dtype, copy=True), torch.finfo(self.dtype).eps ** 2, 0.0)
 
     def _each(self, x: Tensor) -> tuple[Tensor, ...]:
         return x.chunk(self.chunks)

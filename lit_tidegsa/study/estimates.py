@@ -11,16 +11,14 @@ from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.nn.decoder import Block, Decoder
 from lit_tidegsa.nn.init import initialise
 from lit_tidegsa.nn.loss import objective
+from lit_tidegsa.nn.mixers.attention import Attention
 from lit_tidegsa.ops import banks
 from lit_tidegsa.ops.loss import rows_at_once
 from lit_tidegsa.study.plan import Arm
-from lit_tidegsa.train.capacity import device_bytes as device_bytes
 from lit_tidegsa.train.capacity import device_for, held, ranks
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.optimiser import AdamW
 from lit_tidegsa.train.speed import number_types, prepare_to_train
-
-_PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -72,16 +70,17 @@ def _layer_bytes(arch: ArchConfig, dtype: torch.dtype, checkpointed: bool) -> in
     """What one token keeps for the backward pass, traced on a meta-device layer of each kind."""
     with torch.device("meta"):
         model = Decoder(arch).to(dtype)
-        h = torch.empty(1, _PROBE_TOKENS, arch.d_model, dtype=dtype, requires_grad=True)
-        rows = torch.empty(_PROBE_TOKENS, arch.tide.banks, arch.bank_size, dtype=dtype)
     kinds: dict[tuple[int, bool], int] = {}
     kept = []
     for index, layer in enumerate(model.layers):
         assert isinstance(layer, Block)
         kind = (index % len(arch.mixers), layer.tide is None)
         if kind not in kinds:
-            kinds[kind] = _saved_bytes(layer, h, rows)
-        kept.append(kinds[kind] // _PROBE_TOKENS)
+            # Here attention keeps its scores, which no real kernel does, and a memory keeps some states at any length.
+            tokens = 16 if isinstance(layer.mixer, Attention) else 64
+            h = torch.empty(1, tokens, arch.d_model, dtype=dtype, device="meta", requires_grad=True)
+            kinds[kind] = _saved_bytes(layer, h, h.new_empty(tokens, arch.tide.banks, arch.bank_size)) // tokens
+        kept.append(kinds[kind])
     return max(kept) + len(kept) * arch.d_model * max(4, dtype.itemsize) if checkpointed else sum(kept)
 
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lit_tidegsa.study.measures import Measurement
-from lit_tidegsa.train.tracking import Run
+from lit_tidegsa.train.tracking import INPUTS_TAG, Run
 
-INPUTS_TAG = "tidegsa.inputs."
-"""As `evaluate.publish` writes it. Importing that module would import matplotlib."""
 MEASURED_TAG = "tidegsa.measured."
 """With a measurement's key after it: its `Outcome`."""
 

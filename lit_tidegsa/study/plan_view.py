@@ -10,6 +10,7 @@ from rich.table import Table
 
 from lit_tidegsa.study import estimates
 from lit_tidegsa.study.plan import Arm, Plan
+from lit_tidegsa.train.capacity import device_bytes, device_for
 
 _COLUMNS = {
     "params": "params",
@@ -74,9 +75,9 @@ class PlanView:
         found = []
         for arm in self.plan.distinct_arms:
             if not self._fits(arm, self.device_gb):
-                needs, device = self.memory[arm.name], estimates.device_for(arm.config)
+                needs, device = self.memory[arm.name], device_for(arm.config)
                 room = f"{self.device_gb:g} GB" if self.device_gb else None
-                room = room or f"this machine's {estimates.device_bytes(device) / 1e9:.0f} GB ({device.type})"
+                room = room or f"this machine's {device_bytes(device) / 1e9:.0f} GB ({device.type})"
                 cut = ", which a lower data.micro_batch_size cuts" if estimates.micro_batch(arm.config) > 1 else ""
                 found.append(
                     f"{arm.name} needs about {needs.total / 1e9:,.0f} GB a device and cannot fit in {room}. "
@@ -88,7 +89,7 @@ class PlanView:
         return found
 
     def _fits(self, arm: Arm, device_gb: float | None) -> bool:
-        room = device_gb * 1e9 if device_gb else estimates.device_bytes(estimates.device_for(arm.config))
+        room = device_gb * 1e9 if device_gb else device_bytes(device_for(arm.config))
         return self.memory[arm.name].total <= room
 
     def to_json(self) -> dict[str, Any]:

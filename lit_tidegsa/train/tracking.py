@@ -39,6 +39,8 @@ STUDY_KEY_TAG = "tidegsa.key"
 SETTINGS_TAG = "tidegsa.settings"
 """What `--ckpt_path=last` finds a run by. A study's runs lack it."""
 ORIGIN_TAG = "tidegsa.checkpoint_run"
+INPUTS_TAG = "tidegsa.inputs."
+"""With a finding's key after it: a digest of what was measured. Two runs' numbers are comparable if theirs agree."""
 PARENT_TAG = "mlflow.parentRunId"
 
 
@@ -218,7 +220,8 @@ class Store:
 
         MLflow cannot delete a value. It takes the one with the latest time, and clocks differ between machines.
         """
-        rows, replaced = [], {}
+        rows: list[Row] = []
+        replaced: dict[str, float] = {}
         with self._explained():
             known = self._client.get_run(run_id).data.metrics
             for key, value in scores.items():

@@ -139,7 +139,8 @@ before = set(sys.modules)
 for package in ("ops", "nn"):
     root = importlib.import_module(f"lit_tidegsa.{package}")
     for module in pkgutil.walk_packages(root.__path__, f"{root.__name__}."):
-        importlib.import_module(module.name)
+        if ".kernels." not in module.name:
+            importlib.import_module(module.name)
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {"torch"})
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)

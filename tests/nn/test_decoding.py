@@ -7,6 +7,8 @@ from torch.testing import assert_close
 from lit_tidegsa.nn.config import MIXERS
 
 MODELS = {name: {"mixers": [name]} for name in MIXERS} | {
+    # A head reads almost nothing at the third token, and with less epsilon its norm magnifies fp32's rounding.
+    "oja2": {"mixers": ["oja2"], "norm_eps": 1e-4},
     "swa-of-one": {"mixers": ["swa"], "window": 1},
     "grouped": {"mixers": ["attention", "swa"], "n_heads": 4, "n_kv_heads": 2, "window": 38},
     "hybrid-tide": {"mixers": ["gsa2", "swa"], "tide.banks": 2},
@@ -33,6 +35,11 @@ def decode(model, ids, pieces, padding=None):
 @pytest.mark.parametrize("pieces", [100, [37, 1, 2, 60], 1], ids=str)
 def test_any_split_gives_the_same_logits(model, ids, pieces):
     assert_close(decode(model, ids, pieces), model(ids), atol=1e-5, rtol=0)
+
+
+def test_in_fp64_they_agree_to_its_rounding(model, ids):
+    model.double()
+    assert_close(decode(model, ids, [1, 1, 1, 35, 2, 60]), model(ids), atol=1e-11, rtol=0)
 
 
 @pytest.mark.parametrize("pieces", [100, [5, 1, 2, 32, 1, 59]], ids=str)

@@ -1,6 +1,5 @@
 """Three ways to sweep, from the cheapest: runs called in this process, real runs, and real launchers too."""
 
-import argparse
 import contextlib
 import json
 import os
@@ -16,9 +15,8 @@ import pytest
 import yaml
 
 from lit_tidegsa.cli import main
-from lit_tidegsa.study import commands, measuring
+from lit_tidegsa.study import measuring
 from lit_tidegsa.study.children import Child, Children
-from lit_tidegsa.study.flags import add_sweep_flags
 from lit_tidegsa.train.processes import PARENT_VARIABLE, RUN_VARIABLE
 
 
@@ -101,14 +99,8 @@ def free_port():
 
 @pytest.fixture
 def flagged():
-    """`tidegsa sweep STUDY` with the flags of `study.flags`."""
-
-    def run(*flags, study="study.yaml"):
-        parser = argparse.ArgumentParser()
-        add_sweep_flags(parser)
-        return commands.sweep(parser.parse_args(flags, argparse.Namespace(study=Path(study), size=None, workers=1)))
-
-    return run
+    """`tidegsa sweep STUDY` in this process, with its output left to the test."""
+    return lambda *flags, study="study.yaml": main(["sweep", study, *flags])
 
 
 @pytest.fixture(scope="session")

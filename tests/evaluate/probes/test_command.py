@@ -36,7 +36,7 @@ def test_a_run_from_training_to_mlflow(project):
         assert logged[f"probe/deciles/{name}"] == metrics[name] == approx(logged[f"test/{name}"])
     assert "probe/deciles.png" in [file.path for file in project.client.list_artifacts(run.id, "probe")]
 
-    project.write("corpus.jsonl", (project.folder / "corpus.jsonl").read_text().replace("e", "a"))
+    project.write("corpus.jsonl", (project.folder / "corpus.jsonl").read_text().replace("o", "a"))
     outcome = project("probe", run.id, "deciles", "distance", "--no-log")
     assert outcome.code == 2 and "now gives other tokens" in outcome.err and "probe/distance" in outcome.out
 
