@@ -79,6 +79,8 @@ def _cast(hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
 def _logits(hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Pieces in at least fp32. They share one buffer: on a CPU, fresh pages cost as much as the softmax."""
     size = rows_at_once(len(head), hidden.device)
+    if head.dtype == torch.float16:  # The head's gradient sums over the rows, and no loss scale reaches that product.
+        size = min(size, 2048)
     buffer = hidden.new_empty(min(size, len(hidden)), len(head))
     for start in range(0, len(hidden), size):
         part = hidden[start : start + size]

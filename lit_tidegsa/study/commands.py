@@ -1,6 +1,7 @@
 """`tidegsa plan`, `sweep`, `status` and `report`. Each returns its exit code."""
 
 import contextlib
+import functools
 import json
 import os
 from argparse import Namespace
@@ -29,16 +30,19 @@ def plan(options: Namespace) -> int:
 def sweep(options: Namespace) -> int:
     from lit_tidegsa.study.report.publish import publish
     from lit_tidegsa.study.sweep import Sweep
+    from lit_tidegsa.train.outage import patiently
+    from lit_tidegsa.train.tracking import Store, uses_server
 
     die_with_parent()
     plans = [_checked_plan(study) for study in _studies(options)]
-    retry = getattr(options, "retry_diverged", False)
-    if getattr(options, "slurm", None):
+    if options.slurm:
         return _submit(plans, options)
     for warning in (warning for one in plans for warning in PlanView(one).warnings):
         log.warning(warning)
-    worst = 0
-    for one in [Sweep(one, options.workers, retry, stays=slurm.JOB_VARIABLE not in os.environ) for one in plans]:
+    if uses_server():
+        patiently(lambda: Store().find_experiment(plans[0].study.spec.name), first_contact=True)
+    worst, stays = 0, slurm.JOB_VARIABLE not in os.environ
+    for one in [Sweep(one, options.workers, options.retry_diverged, stays) for one in plans]:
         code = one.run()
         if code > 1:
             return code
@@ -46,7 +50,7 @@ def sweep(options: Namespace) -> int:
         if one.left_early:
             log.info("Other launchers have all the runs that are left, and the last of them will report")
         else:
-            publish(one.plan.study)
+            patiently(functools.partial(publish, one.plan.study))
     if worst:
         log.error("some runs failed; run the same command to try those again")
     return worst
@@ -56,8 +60,16 @@ def _submit(plans: list[Plan], options: Namespace) -> int:
     """Checks and tokenises here, so that a mistake does not wait in the queue, nor a GPU for a tokenizer."""
     from lit_tidegsa.study.claims import open_claims
     from lit_tidegsa.study.ledger import Ledger
+    from lit_tidegsa.study.machine import Machine
 
     cluster, left = slurm.read_cluster(options.slurm), 0
+    configs = [arm.config for one in plans for arm in one.arms.values()]
+    with_gpus = "gres" in cluster.sbatch or any(key.startswith("gpus") for key in cluster.sbatch)
+    if not with_gpus:  # Otherwise only SLURM knows how many a job gets.
+        try:
+            Machine(options.workers, configs, list(map(str, range(cluster.gpus))))
+        except UserError as error:
+            raise UserError(f"{options.slurm}, with gpus: {cluster.gpus}: {error}") from None
     with contextlib.closing(open_claims()) as claims:
         for one in plans:
             ledger = Ledger(one, claims)

@@ -24,7 +24,19 @@ from lit_tidegsa.yaml_io import read_yaml
 JOB_VARIABLE = "TIDEGSA_SLURM_JOB"
 """Set for a launcher that a job started."""
 
-_OURS = ("array", "chdir", "error", "export", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "output", "signal")
+_OURS = (
+    "array",
+    "chdir",
+    "error",
+    "export",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "output",
+    "signal",
+    "no-requeue",
+    "requeue",
+)
 _STOPPED = (128 + signal.SIGTERM, -signal.SIGTERM)
 _SECONDS_FOR_SLURM = 600
 

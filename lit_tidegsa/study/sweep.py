@@ -20,13 +20,12 @@ from lit_tidegsa.study.plan import Plan
 from lit_tidegsa.study.workers import Worker
 from lit_tidegsa.train.checkpoint import load_safely
 from lit_tidegsa.train.config import RunConfig
+from lit_tidegsa.train.outage import OUTAGE_SECONDS
 from lit_tidegsa.train.processes import StopRequest
 from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, last_checkpoint
 
 _LOOK_SECONDS = 1.0
 """How often to ask the store about running trials, and about jobs that another sweep holds."""
-_OUTAGE_SECONDS = 600
-"""How long to wait for the store once no run is training."""
 
 
 class Sweep:
@@ -95,7 +94,7 @@ class Sweep:
                 log.warning(f"{error}. Waiting for it")
             if self._idle_since is None or not all(worker.ended for worker in self.running.values()):
                 self._idle_since = time.monotonic()
-            elif time.monotonic() - self._idle_since > _OUTAGE_SECONDS:
+            elif time.monotonic() - self._idle_since > OUTAGE_SECONDS:
                 raise
             self.children.wait(_LOOK_SECONDS)
             return True

@@ -38,6 +38,7 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
     from lit_tidegsa.train.capacity import check_fits
     from lit_tidegsa.train.checkpoint import read_checkpoint
     from lit_tidegsa.train.identity import settings_key
+    from lit_tidegsa.train.tracking import Ending
 
     training = command == "fit"
     wants_last = request.ckpt_path == lineage.LAST and not lineage.LAST.is_file()
@@ -61,10 +62,15 @@ def _run(command: str, request: Request, stop: StopRequest) -> int:
         check_fits(config, int(costs["params"]), training)
         corpus = prepare(config.data)
         own = lineage.of(config, corpus, request.forwarded, find=wants_last)
+        if training and own.checkpoint and own.run and own.run.ending == Ending.EARLY:
+            log.info(f"Run {own.run.id} has ended early. To train it further, pass --ckpt_path={own.checkpoint}")
+            return 0
         if own.checkpoint:
             return _run(command, dataclasses.replace(request, ckpt_path=own.checkpoint), stop)
         if wants_last and not training:
             raise UserError(f"no run with these settings has a checkpoint in experiment {config.mlflow.experiment!r}")
+        if wants_last:
+            log.info("No run with these settings has a checkpoint here, so this starts from the first step")
         if saved:
             resume.check_data(saved, config, corpus, training)
         source = None if saved else start.checked_source(config, corpus)

@@ -1,10 +1,9 @@
 """A command's record in MLflow: which run it writes to, and what it says of its settings."""
 
 import os
-import time
 import uuid
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import filelock
 from lightning.pytorch.loggers import Logger
@@ -15,7 +14,8 @@ from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.train.checkpoint import Saved
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.identity import deciding_settings
-from lit_tidegsa.train.lineage import Lineage
+from lit_tidegsa.train.lineage import CHANGED_AT, Lineage
+from lit_tidegsa.train.outage import patiently
 from lit_tidegsa.train.processes import RUN_VARIABLE, StopRequest
 from lit_tidegsa.train.resume import changes
 from lit_tidegsa.train.spool import Spool, last_logged_step
@@ -30,13 +30,8 @@ from lit_tidegsa.train.tracking import (
     named_lock,
     param_text,
     runs_folder,
-    uses_server,
 )
 from lit_tidegsa.yaml_io import dump_yaml
-
-_CHANGED_AT = "settings_changed_at_step"
-_OUTAGE_SECONDS = 600
-T = TypeVar("T")
 
 
 class Record(Logger):
@@ -71,10 +66,8 @@ class Record(Logger):
         tags: Mapping[str, str],
     ) -> None:
         store, by_sweep = Store(), os.environ.get(RUN_VARIABLE)
-        run_id = by_sweep or self.lineage.run_id
-        # Only a sweep has shown that the address is right, so any other command fails at once.
-        run = self._patiently(lambda: store.run(run_id), bool(by_sweep)) if run_id else None
-        if command == "fit" and not run_id:
+        run = patiently(lambda: store.run(by_sweep), self.stop) if by_sweep else self.lineage.run
+        if command == "fit" and not (by_sweep or run):
             run = _run_to_continue(store, config, saved)
         found_by = {SETTINGS_TAG: self.lineage.key} if command == "fit" and not by_sweep else {}
         if run is None:
@@ -93,7 +86,7 @@ class Record(Logger):
         params |= {"data.fingerprint": corpus.fingerprint, "data.tokenizer_fingerprint": corpus.tokenizer_fingerprint}
         params |= {f"data.{split}_tokens": count for split, count in corpus.tokens.items()}
         if run and saved and changes(saved, config):
-            params[_CHANGED_AT] = saved.step
+            params[CHANGED_AT] = saved.step
         tags = _with_earlier(tags, run) | found_by | {"tidegsa.command": command}
 
         def begin() -> None:
@@ -104,7 +97,7 @@ class Record(Logger):
             if definition := corpus.tokenizer_definition:
                 store.log_text(self.run_id, "tokenizer.json", definition)
 
-        self._patiently(begin)
+        patiently(begin, self.stop)
         log.info(f"MLflow run {self.run_id} in {store.address}")
 
     def add_to_tag(self, key: str, value: str) -> None:
@@ -124,8 +117,8 @@ class Record(Logger):
         spool, self._spool = self._spool, None
         try:
             if spool is not None:
-                self._patiently(spool.close)
-                self._patiently(lambda: spool.store.end(self.run_id, ending, cause))
+                patiently(spool.close, self.stop)
+                patiently(lambda: spool.store.end(self.run_id, ending, cause), self.stop)
         except StoreError as error:
             log.error(f"{error}. Resume the run from its checkpoint to complete its record")
             return False
@@ -133,20 +126,6 @@ class Record(Logger):
             if self._lock is not None:
                 self._lock.release()
         return True
-
-    def _patiently(self, action: Callable[[], T], wait: bool = True) -> T:
-        """Wait for a server that is down, unless the run has been told to stop."""
-        deadline, warned = time.monotonic() + _OUTAGE_SECONDS, False
-        while True:
-            try:
-                return action()
-            except StoreError as error:
-                if not (wait and uses_server()) or self.stop.signal or time.monotonic() > deadline:
-                    raise
-                if not warned:
-                    log.warning(f"{error}. Waiting up to {_OUTAGE_SECONDS // 60} minutes for it")
-                warned = True
-            time.sleep(1)
 
 
 def _run_to_continue(store: Store, config: RunConfig, saved: Saved | None) -> Run | None:
@@ -156,7 +135,7 @@ def _run_to_continue(store: Store, config: RunConfig, saved: Saved | None) -> Ru
         return None
     settings = deciding_settings(config)
     as_last_time = all(_latest(run, clean_key(key)) in (None, param_text(value)) for key, value in settings.items())
-    if as_last_time and (not changes(saved, config) or _latest(run, _CHANGED_AT) == str(saved.step)):
+    if as_last_time and (not changes(saved, config) or _latest(run, CHANGED_AT) == str(saved.step)):
         return run
     return run if last_logged_step(store, run.id) <= saved.step < config.trainer.max_steps else None
 

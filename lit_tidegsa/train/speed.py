@@ -37,6 +37,8 @@ def prepare_to_train(decoder: Decoder, config: ModelConfig) -> None:
     if decoder.banks is not None:
         decoder.banks.sparse = True
     if config.compile:
+        # All kinds of layer share one `forward`, and past the limit they would run uncompiled.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         for layer in decoder.layers:
             layer.compile()
 

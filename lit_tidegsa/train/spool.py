@@ -36,7 +36,8 @@ class Spool:
         self.path = run_folder(run_id) / _FILE_NAME
         self.path.parent.mkdir(parents=True, exist_ok=True)
         run = store.run(run_id)
-        self._logged = {(key, step) for key in (run.metrics if run else ()) for step in store.history(run_id, key)}
+        histories = {key: store.history(run_id, key) for key in (run.metrics if run else ())}
+        self._logged = {(key, step): value for key, values in histories.items() for step, value in values.items()}
         self._waiting: list[Row] = []
         for row in _unsent(run_id):
             self._admit(row)
@@ -69,9 +70,12 @@ class Spool:
             self.path.parent.rmdir()
 
     def _admit(self, row: Row) -> bool:
-        if (row.key, row.step) in self._logged:
+        """A replay on other hardware rounds otherwise. Its held-out scores supersede those of the lost weights."""
+        old = self._logged.get((row.key, row.step))
+        is_score = row.key.startswith(("val/", "test/"))
+        if old is not None and (not is_score or math.isclose(old, row.value, rel_tol=1e-6)):
             return False
-        self._logged.add((row.key, row.step))
+        self._logged[row.key, row.step] = row.value
         self._waiting.append(row)
         return True
 

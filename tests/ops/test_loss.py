@@ -80,3 +80,11 @@ def test_no_tensor_holds_all_the_logits():
         loss.summed_cross_entropy(hidden, head, targets, 0.01)[0].backward()
         loss.nats_and_hits(hidden, head, targets)
     assert max(sizes) == 16 * 301
+
+
+def test_in_fp16_the_heads_gradient_survives_a_gpus_piece(monkeypatch):
+    monkeypatch.setattr(loss, "rows_at_once", lambda *_: 2**20)
+    head, targets = torch.zeros(4, 2, requires_grad=True), torch.zeros(2**15, dtype=torch.long)
+    with torch.autocast("cpu", torch.float16):
+        loss.summed_cross_entropy(torch.full((2**15, 2), 4.0), head, targets)[0].backward()
+    assert head.grad[:, 0].tolist() == [-3 * 2**15, 2**15, 2**15, 2**15]

@@ -161,9 +161,17 @@ def test_a_job_that_is_warned_of_its_time_limit_waits_for_the_save_and_queues_ag
         ("{jobs: 2}", "TIDEGSA_OPTUNA_STORAGE"),
         ('{partition: "a\\ntouch pwned"}', "one line"),
         ("{sbatch: {nodes: 2}}", "sbatch.nodes"),
+        ("{sbatch: {requeue: false}}", "sbatch.requeue"),
         ("{minutes: 2}", "save_seconds"),
     ],
 )
 def test_a_mistake_in_the_cluster_file_is_refused(project, content, words):
     with pytest.raises(UserError, match=words):
         slurm.submit(slurm.read_cluster(Path(project.write("cluster.yaml", content))), "name", [])
+
+
+def test_a_run_that_needs_more_gpus_than_a_job_has_is_refused_before_the_queue(project):
+    project.write("study.yaml", "{base: tiny.yaml, set: {trainer: {accelerator: gpu, devices: 4}}, arms: {a: {}}}")
+    assert "needs 4 of the GPUs" in project.refused(
+        "sweep", "study.yaml", "--slurm", project.write("c.yaml", "gpus: 2")
+    )

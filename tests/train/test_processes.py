@@ -16,6 +16,11 @@ import atexit, lightning, torch.distributed as dist
 
 class CollectiveAtExit(lightning.Callback):
     def setup(self, *_, **__):
+        def dense_only(tensor, *rest, real=dist.all_reduce, **options):
+            assert not tensor.is_sparse
+            return real(tensor, *rest, **options)
+
+        dist.all_reduce = dense_only
         # On NCCL, Lightning's exit hook would now wait for rank 0, which is waiting for this process.
         atexit.register(lambda: dist.is_initialized() and print("still in the group"))
 """

@@ -222,8 +222,26 @@ def test_last_goes_on_with_the_run_of_the_same_command(project, stopped_at, monk
     assert project.fit(last).id == whole.id
     assert f"{whole.metrics['test/loss']:.6f}" in project("test", "--config", "tiny.yaml", last).out
     project.checkpoint(whole).unlink()
-    known = {run.id for run in project.runs()}
-    assert project.fit(last).id not in known
+    assert f"MLflow run {cut.id}" in project("fit", "--config", "tiny.yaml", last).err
+    assert "trainer.logger" in project.refused("fit", "--config", "tiny.yaml", last, "--trainer.logger=false")
+
+
+def test_last_neither_takes_an_extended_run_nor_extends_one_that_ended_early(project):
+    extended = project.fit("--ckpt_path", project.checkpoint(project.fit("--trainer.max_steps=4")))
+    assert project.fit("--ckpt_path=last").id != extended.id
+    stopping = "--trainer.callbacks={class_path: EarlyStopping, init_args: {monitor: val/loss, stopping_threshold: 9}}"
+    first, again = (project.fit("--ckpt_path=last", stopping) for _ in range(2))
+    assert first == again and first.ending == Ending.EARLY and read_checkpoint(project.checkpoint(first)).step == 4
+
+
+def test_a_replay_that_differs_supersedes_the_scores_of_the_lost_weights(project, stopped_at):
+    run = stopped_at(3)
+    content = torch.load(project.checkpoint(run), weights_only=True)
+    content["state_dict"]["decoder.norm.weight"] *= 1.1  # As other rounding would, but more.
+    torch.save(content, "early.ckpt")
+    first, replayed = (project.fit("--ckpt_path", path) for path in (project.checkpoint(run), "early.ckpt"))
+    assert project("validate", "--ckpt_path", project.checkpoint(run)).code == 0 and replayed.id == run.id
+    assert first.metrics["val/loss"] != replayed.metrics["val/loss"] == project.runs()[-1].metrics["val/loss"]
 
 
 def test_a_file_that_is_no_checkpoint_of_ours_is_named(project):

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+import lit_tidegsa
 from lit_tidegsa.train.checkpoint import read_checkpoint
 
 HYBRID = ["--model.arch.mixers=[gsa2, swa]", "--model.arch.tide.banks=3", "--data.micro_batch_size=2"]
@@ -71,6 +72,14 @@ def test_two_shards_equal_one_process_and_each_resumes_the_other(project, monkey
     assert "rows 128 tables whole at once 1" in process.log.read_text() and "Warning" not in process.log.read_text()
     assert read_checkpoint(path).step == 6
     assert_alike(project, project.fit("--ckpt_path", path), whole)
+
+
+def test_start_values_survive_sharding_in_bf16(project):
+    flags = "--model.arch.mixers=[gsa2, mamba3]", "--model.optim.lr=0", "--trainer.max_steps=1"
+    run = project.fit(*flags, "--trainer.strategy=fsdp", "--trainer.precision=bf16-true")
+    saved = read_checkpoint(project.checkpoint(run))
+    drawn = lit_tidegsa.build(saved.config.model.arch.to_dict()).bfloat16().state_dict()
+    torch.testing.assert_close(saved.weights, dict(drawn), atol=0, rtol=0)
 
 
 def free_port():
