@@ -23,22 +23,22 @@ COPIES = 10
 FORMS = {"jsonl": lambda text: json.dumps({"text": text}, ensure_ascii=False) + "\n", "txt": lambda text: text + "\n\n"}
 
 
-def derived(source: str, copies: int) -> Iterator[str]:
-    """No document comes twice. A quarter of each copy has its letters rotated, so that new words keep coming."""
+def derived(source: str, copies: int, new_words: bool) -> Iterator[str]:
+    """No document comes twice. For `new_words`, a quarter of each copy has its letters rotated."""
     letters, splits = string.ascii_lowercase, find_source(DataConfig(source=source)).open()
     for copy in range(copies):
         rotation = bytes.maketrans(letters.encode(), (letters[copy:] + letters[:copy]).encode())
         texts = (text for start in splits.values() for document in start(Tally()) for text, _ in stretches(document))
         for index, text in enumerate(texts):
-            yield f"{copy}.{index} {text if index % 4 else text.encode().translate(rotation).decode()}"
+            yield f"{copy}.{index} {text if index % 4 or not new_words else text.encode().translate(rotation).decode()}"
 
 
-def cost(source: str, form: str, copies: int, tokenizer: str) -> tuple[float, float, float]:
+def cost(source: str, form: str, copies: int, tokenizer: str, new_words: bool) -> tuple[float, float, float]:
     """The corpus in MB, and the CPU seconds and peak MB of preparing it."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"corpus.{form}")
         with path.open("w", encoding="utf-8") as file:
-            file.writelines(map(FORMS[form], derived(source, copies)))
+            file.writelines(map(FORMS[form], derived(source, copies, new_words)))
         flags = [f"--data.source={path}", f"--data.tokenizer={tokenizer}"]
         command = [sys.executable, "-m", "lit_tidegsa", "prepare", *flags]
         with subprocess.Popen(command, env=os.environ | {"TIDEGSA_CACHE": folder}, stdout=subprocess.DEVNULL) as child:
@@ -54,9 +54,10 @@ def main() -> None:
     parser.add_argument("source")
     parser.add_argument("--tokenizer", default=DataConfig().tokenizer)
     parser.add_argument("--form", choices=FORMS, action="append", help="by default both")
+    parser.add_argument("--new-words", action="store_true", help="give each copy words that no other has")
     options = parser.parse_args()
     costs = {
-        form: [cost(options.source, form, copies, options.tokenizer) for copies in (1, COPIES)]
+        form: [cost(options.source, form, copies, options.tokenizer, options.new_words) for copies in (1, COPIES)]
         for form in options.form or FORMS
     }
     # Only now: a child's peak starts at its parent's size, and this imports torch.

@@ -3,6 +3,9 @@
 The ids follow Zipf's law, as text does. A whole step includes clipping the tables' gradients and updating them.
 """
 
+import ctypes
+import sys
+
 import torch
 from torch import Tensor, nn
 
@@ -42,20 +45,23 @@ def compare(banks: int) -> None:
         pairs = zip(model.layers, model.banks(ids, n), strict=True)
         torch.autograd.backward([layer.tide(n, memory) for layer, memory in pairs], d_outs)
 
-    times = measure({"plain": plain_passes, "ours": our_passes}, rounds=7, warmup=1)
-    report(f"K = {banks}, forward and backward", times, "plain", "ours", at_least=2)
-
     theirs = torch.optim.AdamW(plain.parameters(), fused=True)
     steps = {"plain": lambda: (plain_passes(), nn.utils.clip_grad_norm_(plain.parameters(), 1), theirs.step())}
     for name, rows in {"ours": "all", "touched": "touched"}.items():
         optimiser = AdamW(model, OptimConfig(table_rows=rows), fused=True)
         steps[name] = lambda optimiser=optimiser: (our_passes(), clip(model.parameters(), 1, False), optimiser.step())
-    times = measure(steps, rounds=7, warmup=1)
+    times = measure(steps | {"plain passes": plain_passes, "our passes": our_passes}, rounds=15, warmup=2)
+    report(f"K = {banks}, forward and backward", times, "plain passes", "our passes", at_least=2)
     report(f"K = {banks}, whole step", times, "plain", "ours", at_least=2)
     report(f"K = {banks}, whole step with table_rows: touched", times, "plain", "touched")
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":
+        # Freed memory stays with the process. Otherwise the plain form pays for fresh pages in some runs only.
+        trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)
     print(hardware())
     torch.manual_seed(0)
     for count in (8, 24):
