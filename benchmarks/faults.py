@@ -29,9 +29,9 @@ from lit_tidegsa.train.tracking import Ending, Store, last_checkpoint
 CONFIG = """
 model.arch: {d_model: 16, n_layers: 2, n_heads: 2, mixers: [gsa2, swa], window: 8, gsa2.slots: 4, tide.banks: 2}
 data: {source: text.txt, tokenizer: bytes, seq_len: 24, batch_size: 6, micro_batch_size: 2, max_eval_bytes: 300}
-trainer: {max_steps: 80, accelerator: cpu, log_every_n_steps: 1, val_check_interval: 5}
+trainer: {accelerator: cpu, log_every_n_steps: 1, val_check_interval: 5}
 """
-STUDY = "{name: %s, base: run.yaml, seeds: [0], set: {trainer.devices: 2}, arms: {hybrid: {}}}"
+STUDY = "{name: %s, base: run.yaml, seeds: [0], set: {trainer: {devices: 2, max_steps: %d}}, arms: {hybrid: {}}}"
 VICTIMS = ("launcher", "rank 0", "rank 1")
 PROGRAM = [sys.executable, "-m", "lit_tidegsa"]
 _MARK = "FAULTS_ROUND"
@@ -92,7 +92,8 @@ def record(name: str) -> tuple[dict[str, list[tuple[int, float]]], dict[str, tor
 class Kills:
     """An undisturbed sweep gives the right answer, and how long the launcher and the ranks live."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int = 80) -> None:
+        self.steps = steps
         write_files()
         Store()
         with self._sweep("calm") as launcher:
@@ -105,7 +106,7 @@ class Kills:
         self.losses, self.weights = record("calm")
 
     def _sweep(self, name: str) -> contextlib.AbstractContextManager[subprocess.Popen[bytes]]:
-        Path(f"{name}.yaml").write_text(STUDY % name)
+        Path(f"{name}.yaml").write_text(STUDY % (name, self.steps))
         return started([*PROGRAM, "sweep", f"{name}.yaml"], name)
 
     def one(self, name: str, victim: str, number: signal.Signals, share: float) -> str | None:
