@@ -23,6 +23,9 @@ arms: &arms
     match: {arm: tide, equal: train_flops, vary: trainer.max_steps}
 sizes:
   laptop: {}
+  sotu:
+    base: ../configs/tide/sotu-k4.yaml
+    tune: {space: {model.optim.lr: {choices: [4.0e-3, 8.0e-3, 1.6e-2, 3.2e-2]}}}
   paper:
     base: ../configs/tide/1b-k8.yaml
     margin: 0.005

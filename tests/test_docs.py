@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import results
 from lit_tidegsa.study.plan import make_plan
 from lit_tidegsa.study.spec import read_study
 from lit_tidegsa.train.settings import parse_request
@@ -36,6 +37,17 @@ def test_every_study_plans(page, tmp_path):
         (tmp_path / "sweeps" / "study.yaml").write_text(text, encoding="utf-8")
         plan = make_plan(read_study(tmp_path / "sweeps" / "study.yaml"))
         assert len(plan.distinct_arms) == len(plan.arms) > 1
+
+
+def test_the_tables_of_results_follow_from_the_seeds():
+    rows, text = results.read_rows(), PAGES[results.PAGE]
+    for study in results.STUDIES:
+        plan = make_plan(read_study(ROOT / f"sweeps/{study.name}.yaml", study.size))
+        assert (study.baseline, study.margin) == (plan.baseline, plan.study.spec.margin)
+        for metric in study.metrics:
+            seeds = {arm: list(map(int, values)) for arm, values in results.values_of(study, metric, rows).items()}
+            assert seeds == dict.fromkeys(plan.arms, list(plan.study.spec.seeds))
+        assert results.table(study, rows) in text
 
 
 def test_every_fit_command_parses(monkeypatch):

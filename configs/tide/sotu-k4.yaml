@@ -1,0 +1,18 @@
+# TIDE with 4 banks on the State of the Union messages, for docs/results.md. `make results` fetches the text.
+model:
+  arch:
+    d_model: 64
+    n_layers: 3
+    n_heads: 2
+    tide: {banks: 4}
+  optim: {lr: 8.0e-3, warmup: 0.3}   # with a short warm-up, some seeds of so short a run stall
+data:
+  source: mlruns/sotu/sotu/data/speeches
+  tokenizer: bpe:4096
+  seq_len: 128
+  batch_size: 16
+  max_eval_bytes: 400_000
+  max_tokens: 3_000_000   # more than there are
+trainer:
+  max_steps: 320
+  val_check_interval: 1.0
