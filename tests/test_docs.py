@@ -46,7 +46,7 @@ def test_the_tables_of_results_follow_from_the_seeds():
         assert (study.baseline, study.margin) == (plan.baseline, plan.study.spec.margin)
         for metric in study.metrics:
             seeds = {arm: list(map(int, values)) for arm, values in results.values_of(study, metric, rows).items()}
-            assert seeds == dict.fromkeys(plan.arms, list(plan.study.spec.seeds))
+            assert seeds == {arm: list(plan.study.spec.seeds) for arm in plan.arms}
         assert results.table(study, rows) in text
 
 
