@@ -7,11 +7,7 @@ from torch import Tensor, nn
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.init import STD, Generators
 from lit_tidegsa.ops.norm import to_length
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x` in at least fp32."""
-    return x if x.itemsize >= 4 else x.float()
+from lit_tidegsa.ops.precision import widened
 
 
 class Linear(nn.Module):

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_tidegsa.ops.choice import Job, Normal
+from lit_tidegsa.ops.precision import widened
 
 _FEW_TOKENS = 16
 
@@ -45,7 +46,7 @@ def look_up(
     learning = torch.is_grad_enabled() and any(part.requires_grad for part in (gains, *tables))
     if backend == "reference" or not len(ids) or (backend == "torch" and not learning and len(ids) <= _FEW_TOKENS):
         rows = torch.stack([torch.embedding(table, ids, sparse=sparse) for table in tables], dim=1)
-        rows = F.rms_norm(_wide(rows), gains.shape[1:], eps=eps) * gains
+        rows = F.rms_norm(widened(rows), gains.shape[1:], eps=eps) * gains
         if backend == "torch" and len(ids) == 1 and not torch.is_autocast_enabled(ids.device.type):
             # Decoding pays by the operation. With the null bank as a row, a layer's mix is a single product.
             return layers * [Memory("token", (F.pad(rows[0], (0, 0, 0, 1)),), banks)]
@@ -67,7 +68,7 @@ def look_up(
 def mix(weights: Tensor, memory: Memory) -> Tensor:
     """Σ_k weights[b, t, k] · M_k of that token, in at least fp32: [B, T, K or K + 1] to [B, T, D]."""
     form, source, banks, slots = memory
-    shape, weights = weights.shape, _wide(weights)
+    shape, weights = weights.shape, widened(weights)
     if form == "token":
         return torch.matmul(weights, source[0][: shape[2]] if shape[2] == banks else source[0])
     weights = weights.flatten(0, 1)[:, :banks]
@@ -113,7 +114,7 @@ class BanksJob(Job):
 def _distinct_rows(ids: Tensor, tables: Sequence[Tensor], gains: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Each token's K places, [N, K], among the normalised rows of the distinct ids, [K · distinct, D]."""
     distinct, places = ids.unique(return_inverse=True)
-    gains = _wide(gains)
+    gains = widened(gains)
     rows = gains.new_empty(len(tables), len(distinct), gains.shape[1])
     for table, gain, out in zip(tables, gains, rows, strict=True):
         torch.mul(_unit_rows(table, distinct, eps)[0], gain, out=out)
@@ -122,7 +123,7 @@ def _distinct_rows(ids: Tensor, tables: Sequence[Tensor], gains: Tensor, eps: fl
 
 def _unit_rows(table: Tensor, ids: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The rows at an RMS of 1, and the factor that took them there."""
-    rows = _wide(table.index_select(0, ids))
+    rows = widened(table.index_select(0, ids))
     factor = (torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_() / rows.shape[1] + eps).rsqrt_()
     return rows.mul_(factor), factor
 
@@ -145,7 +146,7 @@ class _LookUp(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(ids, gains, *tables)
         ctx.eps, ctx.layers, ctx.sparse = eps, layers, sparse
-        return tuple(_wide(gains.new_zeros(())).expand(len(ids), size) for size in gains.shape for _ in range(layers))
+        return tuple(widened(gains.new_zeros(())).expand(len(ids), size) for size in gains.shape for _ in range(layers))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -153,7 +154,7 @@ class _LookUp(torch.autograd.Function):
         ids, gains, *tables = ctx.saved_tensors
         distinct, d_memory = _by_row(ids, handed[: ctx.layers], handed[ctx.layers :])
         d_gains, d_tables = [], []
-        for table, gain, d_rows, wanted in zip(tables, _wide(gains), d_memory, ctx.needs_input_grad[5:], strict=True):
+        for table, gain, d_rows, wanted in zip(tables, widened(gains), d_memory, ctx.needs_input_grad[5:], strict=True):
             unit, factor = _unit_rows(table, distinct, ctx.eps)
             along = d_rows * unit
             d_gains.append(along.sum(0))
@@ -190,7 +191,3 @@ def _spread(ids: Tensor, rows: Tensor, table: Tensor, sparse: bool) -> Tensor:
 def sparse_rows(ids: Tensor, rows: Tensor, like: Tensor) -> Tensor:
     """A sparse tensor shaped like `like` that holds `rows` at `ids`, which are distinct and in order."""
     return torch.sparse_coo_tensor(ids[None], rows, like.shape, is_coalesced=True, check_invariants=False)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x if x.itemsize >= 4 else x.float()

@@ -1,10 +1,15 @@
-"""Recurrences choose their own precision."""
+"""Operators choose their own precision."""
 
 import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in at least fp32."""
+    return x if x.itemsize >= 4 else x.float()
 
 
 def autocast_off(x: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from lit_tidegsa.console import log
 from lit_tidegsa.errors import StoreError
-from lit_tidegsa.train.processes import RUN_VARIABLE, StopRequest
+from lit_tidegsa.train.processes import StopRequest
 from lit_tidegsa.train.tracking import uses_server
 
 OUTAGE_SECONDS = 600
@@ -17,9 +17,9 @@ T = TypeVar("T")
 def patiently(action: Callable[[], T], stop: StopRequest | None = None, first_contact: bool = False) -> T:
     """Repeats `action` until the server answers, time is up or `stop` has a signal.
 
-    At `first_contact` the address may be wrong, so only a sweep's run or a requeued job waits.
+    At `first_contact` the address may be wrong, so only a requeued job waits.
     """
-    known = not first_contact or RUN_VARIABLE in os.environ or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    known = not first_contact or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     deadline, warned = time.monotonic() + OUTAGE_SECONDS, False
     while True:
         try:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.nn.init import Generators
-from lit_tidegsa.nn.layers import LowRank, widened
+from lit_tidegsa.nn.layers import LowRank
+from lit_tidegsa.ops.precision import widened
 
 
 class Decay(nn.Module):

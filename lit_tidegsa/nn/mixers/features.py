@@ -8,8 +8,9 @@ from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.init import Generators
-from lit_tidegsa.nn.layers import Linear, LowRank, widened
+from lit_tidegsa.nn.layers import Linear, LowRank
 from lit_tidegsa.ops.norm import to_length
+from lit_tidegsa.ops.precision import widened
 
 
 def l2(x: Tensor, scale: float = 1.0) -> Tensor:

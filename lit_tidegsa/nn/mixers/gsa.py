@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig
-from lit_tidegsa.nn.layers import Linear, widened
+from lit_tidegsa.nn.layers import Linear
 from lit_tidegsa.nn.mixers.memory import Memory, MemoryMixer
+from lit_tidegsa.ops.precision import widened
 
 
 class Gsa(MemoryMixer):
