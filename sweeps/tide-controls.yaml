@@ -9,12 +9,12 @@ baseline: tide
 arms: &arms
   tide: {}
   dense: &dense {set: {model.arch.tide.banks: 0}}
-  access-only: {set: {model.arch.tide.banks: 1, model.arch.tide.tables: input}}
+  access-only: &access {set: {model.arch.tide.banks: 1, model.arch.tide.tables: input}}
   capacity-only: {set: {model.arch.tide.layers: [0]}}
   one-big-table:
     set: {model.arch.tide.banks: 1}
     match: {arm: tide, equal: params, vary: model.arch.tide.bank_dim, multiple_of: 8}
-  normalised-input: {set: {model.arch.tide.banks: 0, model.arch.embedding_norm: true}}
+  normalised-input: &normalised {set: {model.arch.tide.banks: 0, model.arch.embedding_norm: true}}
   bigger-mlp:
     <<: *dense
     match: {arm: tide, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
@@ -25,7 +25,12 @@ sizes:
   laptop: {}
   sotu:
     base: ../configs/tide/sotu-k4.yaml
-    tune: {space: {model.optim.lr: {choices: [4.0e-3, 8.0e-3, 1.6e-2, 3.2e-2]}}}
+    tune: &sotu-rates {space: {model.optim.lr: {choices: [4.0e-3, 8.0e-3, 1.6e-2, 3.2e-2]}}}
+  sotu-long:   # the key arms, for three times as long
+    base: ../configs/tide/sotu-k4.yaml
+    trainer.max_steps: 960
+    tune: *sotu-rates
+    arms: {tide: {}, dense: *dense, access-only: *access, normalised-input: *normalised}
   paper:
     base: ../configs/tide/1b-k8.yaml
     margin: 0.005

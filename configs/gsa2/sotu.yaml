@@ -1,0 +1,20 @@
+# GSA2 on the State of the Union messages, for docs/results.md. `make results` fetches the text.
+model:
+  arch:
+    d_model: 64
+    n_layers: 2
+    n_heads: 2
+    mixers: [gsa2]
+    embedding_norm: true   # without it, a gated-memory mixer spends most of so short a run at the unigram loss
+    gsa2: {slots: 32}
+  optim: {lr: 1.6e-2, warmup: 0.3}   # with a short warm-up, some seeds of so short a run stall
+data:
+  source: mlruns/sotu/sotu/data/speeches
+  tokenizer: bpe:4096
+  seq_len: 128
+  batch_size: 16
+  max_eval_bytes: 400_000
+  max_tokens: 3_000_000   # more than there are
+trainer:
+  max_steps: 320
+  val_check_interval: 1.0
