@@ -66,14 +66,8 @@ def is_known(path: Path | str) -> bool:
     return file_kind(path) in (*_READERS, *_PLAIN_TEXT)
 
 
-def read_documents(path: Path | str, config: DataConfig, tally: Tally) -> Iterator[str]:
-    """The documents of one file, in order, each held whole."""
-    for document in stream_documents(path, config, tally):
-        yield document if isinstance(document, str) else "".join(_limited(document.blocks(), str(path), "a document"))
-
-
 def stream_documents(path: Path | str, config: DataConfig, tally: Tally) -> Iterator[Document]:
-    """As `read_documents`, but a long plain-text file stays on disk."""
+    """The documents of one file, in order. A long plain-text file stays on disk."""
     name = str(path)
     with _naming_damage(name), tally.open(path) as file:
         rows = _READERS.get(file_kind(name), _plain_text)(file, name, config, tally)

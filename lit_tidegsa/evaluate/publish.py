@@ -7,7 +7,6 @@ import functools
 import math
 import re
 import tempfile
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -29,12 +28,6 @@ MODEL_TAG = "tidegsa.model"
 
 _LONGEST_PART, _LONGEST_KEY, _LONGEST_METRIC = 100, 190, 240
 """In bytes. MLflow takes names of 250 characters, and a tag's prefix and the endings of a key need room."""
-
-
-def publish(subject: Subject, findings: Iterable[Finding], out: Path | None = None) -> list[str]:
-    """Log each finding, and write its files under `out` too. Returns the keys that they were filed under."""
-    publisher = Publisher(subject, out)
-    return [publisher.publish(finding) for finding in findings]
 
 
 class Publisher:

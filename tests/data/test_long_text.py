@@ -65,10 +65,11 @@ def test_a_streamed_file_gives_the_tokens_of_a_held_one(
     assert vars(streamed) | {"folder": None} == vars(held) | {"folder": None}
 
 
-def test_a_long_file_is_whole_for_those_who_ask_and_skipped_if_blank(small_blocks, tmp_path):
+def test_a_long_file_is_skipped_only_if_all_of_it_is_blank(small_blocks, tmp_path):
     for text, expected in [(" \n" * 500 + "a", [" \n" * 500 + "a"]), (" \n" * 500, [])]:
         (tmp_path / "a.txt").write_text(text)
-        assert list(readers.read_documents(tmp_path / "a.txt", DataConfig(), readers.Tally())) == expected
+        documents = readers.stream_documents(tmp_path / "a.txt", DataConfig(), readers.Tally())
+        assert ["".join(document.blocks()) for document in documents] == expected
 
 
 def test_a_document_that_cannot_be_cut_is_limited(small_blocks, uncuttable, tmp_path, prose, prepare, monkeypatch):

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_tidegsa.data.config import DataConfig
-from lit_tidegsa.data.readers import Tally, read_documents
+from lit_tidegsa.data.readers import Tally, stream_documents
 from lit_tidegsa.errors import UserError
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -50,7 +50,7 @@ def read(tmp_path_factory):
 
     def run(name, content, tally=None, **settings):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_documents(folder / name, DataConfig(**settings), tally or Tally()))
+        return list(stream_documents(folder / name, DataConfig(**settings), tally or Tally()))
 
     return run
 
@@ -225,4 +225,4 @@ def test_a_shard_is_streamed_from_an_address(name):
     _, kind, *compression = (f".{part}" for part in name.split("."))
     with fsspec.open(f"memory://shards/{name}", "wb") as file:
         file.write(COMPRESS["".join(compression)](FORMATS[kind](TRICKY)))
-    assert list(read_documents(f"memory://shards/{name}", DataConfig(), Tally())) == TRICKY
+    assert list(stream_documents(f"memory://shards/{name}", DataConfig(), Tally())) == TRICKY

@@ -14,7 +14,7 @@ import lit_tidegsa
 from lit_tidegsa.canvas import new_figure
 from lit_tidegsa.evaluate.commands.outputs import Outputs
 from lit_tidegsa.evaluate.finding import Finding
-from lit_tidegsa.evaluate.publish import EXPERIMENT, publish
+from lit_tidegsa.evaluate.publish import EXPERIMENT, Publisher
 from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.train.tracking import Ending, Row
 
@@ -33,6 +33,11 @@ def trained(project):
     store.log_rows(run_id, [Row("train/loss", 1.0, 0, 8)])
     store.end(run_id, Ending.COMPLETED)
     return Subject("mine", model(), run_id=run_id, step=8)
+
+
+def publish(subject, findings, out=None):
+    """The keys that one command's findings are filed under."""
+    return list(map(Publisher(subject, out).publish, findings))
 
 
 def measured(project, run_id):

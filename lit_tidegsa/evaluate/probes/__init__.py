@@ -186,9 +186,3 @@ def find_probe(name: str) -> Probe:
     if name not in PROBES:
         raise UserError(f"there is no probe {name!r}. {nearest(name, PROBES)}")
     return PROBES[name]
-
-
-def probe_of(metric: str) -> str | None:
-    """The probe that logs `probe/NAME/METRIC`, whatever settings follow NAME. None if there is none."""
-    match = re.fullmatch(r"probe/([^./]+)[^/]*/(.+)", metric)
-    return match[1] if match and match[1] in PROBES and PROBES[match[1]].gives(match[2]) else None

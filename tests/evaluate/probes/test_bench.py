@@ -13,7 +13,7 @@ from pytest import approx
 from lit_tidegsa.data.tokenizer import train_bpe
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.finding import NotApplicable
-from lit_tidegsa.evaluate.probes import PROBES, probe_of
+from lit_tidegsa.evaluate.probes import PROBES
 
 
 def test_the_list_needs_no_torch_and_is_documented():
@@ -24,10 +24,9 @@ def test_the_list_needs_no_torch_and_is_documented():
     assert documented == {name: f"`{probe.metrics.replace(' ', '` `')}`" for name, probe in PROBES.items()}
 
 
-def test_a_metrics_name_leads_to_its_probe():
-    assert probe_of("probe/routing/layer_12/null_rare") == "routing"
-    assert probe_of("probe/half-life.text_a.txt/stage_1/retained") == "half-life"
-    assert not any(map(probe_of, ["probe/routing/nul", "probe/routes/null", "probe/routing", "test/loss"]))
+def test_a_probe_knows_the_names_of_its_metrics():
+    assert PROBES["routing"].gives("layer_12/null_rare") and PROBES["half-life"].gives("stage_1/retained")
+    assert not any(map(PROBES["routing"].gives, ["nul", "layer_/null", "null_rarer", ""]))
 
 
 def test_the_model_is_left_as_it_was(subject_with, measure, tmp_path):

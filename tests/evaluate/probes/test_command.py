@@ -5,7 +5,7 @@ from pytest import approx
 
 from lit_tidegsa.canvas import house_style
 from lit_tidegsa.evaluate.loading import open_subject
-from lit_tidegsa.evaluate.probes import PROBES, Settings, probe_of
+from lit_tidegsa.evaluate.probes import PROBES, Settings
 from lit_tidegsa.evaluate.probes.bench import Bench
 
 HYBRID = ("--model.arch.mixers=[gsa2,swa]", "--model.arch.tide.banks=2", "--model.probe_gradients=true")
@@ -16,7 +16,8 @@ def test_a_run_from_training_to_mlflow(project):
     bench = Bench(open_subject(run.id), Settings(tokens=8, length=8, reach=2))
     findings = {name: bench.measure(name) for name in PROBES}
     for name, finding in findings.items():
-        assert finding.metrics and {probe_of(f"{finding.key}/{metric}") for metric in finding.metrics} == {name}
+        assert finding.key.partition(".")[0] == f"probe/{name}"
+        assert finding.metrics and all(map(PROBES[name].gives, finding.metrics)), name
         with house_style():
             assert all(axes.has_data() for axes in finding.draw().axes), name
 
