@@ -21,7 +21,7 @@ from lit_tidegsa.data.parts import bpe_sample, recut
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import SPLITS, Splitter
-from lit_tidegsa.data.tokenizer import ready_made, train_bpe, vocabulary_size
+from lit_tidegsa.data.tokenizer import ROUND_TRIP_CHARACTERS, ready_made, train_bpe, vocabulary_size
 from lit_tidegsa.errors import SettingError, UserError
 from lit_tidegsa.files import digest
 
@@ -29,8 +29,6 @@ FORMAT = 1
 """Goes up whenever the same source and settings would give other tokens or other files."""
 BPE_SAMPLE_CHARACTERS = 100_000_000
 _CLOCK_TICK_SECONDS = 2
-_ROUND_TRIP_CHARACTERS = 50_000
-_MOST_FILES_NAMED = 10
 
 
 def cache_folder() -> Path:
@@ -161,15 +159,15 @@ def _tokenise(source: Source, config: DataConfig, folder: Path) -> None:
         with CorpusWriter(folder, tokenizer, budget) as writer:
             for piece in recut(splitter.pieces(tally, writer.budget_spent, folder), tokenizer, config.source):
                 writer.add(piece)
-                if piece.split != "train" and len(held_out) < _ROUND_TRIP_CHARACTERS:
-                    held_out += piece.text[:_ROUND_TRIP_CHARACTERS]
+                if piece.split != "train" and len(held_out) < ROUND_TRIP_CHARACTERS:
+                    held_out += piece.text[:ROUND_TRIP_CHARACTERS]
                 if time.monotonic() >= next_drawn:
                     next_drawn, documents = time.monotonic() + 0.1, f"Tokenising: {writer.documents:,} documents"
                     shares = tally.bytes_read / size if size else 0, writer.tokens["train"] / budget if budget else 0
                     progress.update(task, description=documents, completed=max(shares), total=1)
             corpus = writer.finish(tally.skipped.total())
 
-    _report(tally)
+    tally.report()
     if tokenizer.loses(held_out):
         log.warning(
             f"the tokens of {config.tokenizer} do not spell the text exactly (it drops, folds or does not know some "
@@ -184,15 +182,3 @@ def _tokenise(source: Source, config: DataConfig, folder: Path) -> None:
     sizes = ", ".join(f"{count:,} {split}" for split, count in corpus.tokens.items())
     stopped = f"; stopped at data.max_tokens = {budget:,}" if writer.budget_spent() else ""
     log.info(f"Tokenised {config.source}: {sizes} tokens ({splitter.describe()}{stopped})")
-
-
-def _report(tally: Tally) -> None:
-    skips = [
-        f"{origin}: skipped {count:,} {'rows' if count > 1 else 'row'} without text"
-        for origin, count in tally.skipped.items()
-    ]
-    for messages in (skips, list(tally.doubts.values())):
-        for message in messages[:_MOST_FILES_NAMED]:
-            log.warning(message)
-        if len(messages) > _MOST_FILES_NAMED:
-            log.warning(f"likewise in {len(messages) - _MOST_FILES_NAMED:,} more files")

@@ -8,7 +8,7 @@ import itertools
 import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 import zstandard
@@ -135,3 +135,9 @@ def lines_of(blocks: Iterable[str], name: str) -> Iterator[str]:
             yield from (line + "\n" for line in lines)
     if length:
         yield "".join(begun)
+
+
+def read_lines(path: Path) -> list[str]:
+    """All of a small file, each line with its end. It may raise any of `DAMAGE`."""
+    with path.open("rb") as file:
+        return list(lines_of(blocks_of(file, str(path)), str(path)))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from lit_tidegsa.console import log
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.decoding import DAMAGE, blocks_of, file_kind, is_compressed, is_unicode, lines_of, unpacked
 from lit_tidegsa.data.documents import HELD_CHARACTERS, Document, LongText
@@ -26,6 +27,7 @@ Rows = Iterator[tuple[str, Any]]
 _PLAIN_TEXT = (".txt", ".text", ".md", ".rst", ".raw", ".tokens")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
+_MOST_FILES_NAMED = 10
 _PARQUET_BATCH_BYTES = 2**29
 
 
@@ -59,6 +61,18 @@ class Tally:
             finally:
                 self.file = None
         self.closed_bytes += path.stat().st_size
+
+    def report(self) -> None:
+        """Warn of the skipped rows and the doubts."""
+        skips = [
+            f"{origin}: skipped {count:,} {'rows' if count > 1 else 'row'} without text"
+            for origin, count in self.skipped.items()
+        ]
+        for messages in (skips, list(self.doubts.values())):
+            for message in messages[:_MOST_FILES_NAMED]:
+                log.warning(message)
+            if len(messages) > _MOST_FILES_NAMED:
+                log.warning(f"likewise in {len(messages) - _MOST_FILES_NAMED:,} more files")
 
 
 def is_known(path: Path | str) -> bool:

@@ -16,6 +16,9 @@ from lit_tidegsa.data.decoding import marked_encoding
 from lit_tidegsa.errors import SettingError
 from lit_tidegsa.files import digest
 
+ROUND_TRIP_CHARACTERS = 50_000
+"""Enough of a text to ask `Tokenizer.loses` about."""
+
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _PART_LENGTH = 20_000
 _DECODED_CONTEXT = 8

@@ -23,14 +23,13 @@ from lit_tidegsa.data.parts import recut
 from lit_tidegsa.data.readers import Tally, stream_documents
 from lit_tidegsa.data.sources import find_source
 from lit_tidegsa.data.splits import Piece
-from lit_tidegsa.data.tokenizer import Tokenizer
+from lit_tidegsa.data.tokenizer import ROUND_TRIP_CHARACTERS, Tokenizer
 from lit_tidegsa.errors import SettingError, UserError
 from lit_tidegsa.evaluate.finding import Finding, varied
 from lit_tidegsa.evaluate.scoring import BATCH_TOKENS, Window, opening_of, scored_windows
 from lit_tidegsa.evaluate.subject import Subject
 
 _PARTS_AT_ONCE = 256
-_ROUND_TRIP_CHARACTERS = 50_000
 
 
 @dataclass(frozen=True)
@@ -68,15 +67,12 @@ def read_text(
                 starts = ends
                 size += len(raw := text.encode())
                 hashed.update(raw + b"\xff" * ends)
-                sample += text[: _ROUND_TRIP_CHARACTERS - len(sample)]
+                sample += text[: ROUND_TRIP_CHARACTERS - len(sample)]
             ids.append(np.concatenate([np.asarray(piece, np.int32) for piece in pieces]))
     except UserError as error:
         problem = f"--text: {error.problem}" if isinstance(error, SettingError) else str(error)
         raise UserError(problem.replace("data.text_", "--text-")) from None
-    if skipped := tally.skipped.total():
-        log.warning(f"{source}: skipped {skipped:,} {'rows' if skipped > 1 else 'row'} without text")
-    for doubt in tally.doubts.values():
-        log.warning(doubt)
+    tally.report()
     if not size:
         raise UserError(f"{source}: holds no text to score")
     if tokenizer.loses(sample):

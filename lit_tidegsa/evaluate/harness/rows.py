@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_tidegsa.console import log
-from lit_tidegsa.data.decoding import DAMAGE, blocks_of, file_kind, lines_of
+from lit_tidegsa.data.decoding import DAMAGE, file_kind, read_lines
 from lit_tidegsa.errors import UserError
 
 Rows = list[dict[str, Any]]
@@ -22,7 +22,7 @@ def read_rows(path: Path, task: str) -> Rows:
         elif kind in (".jsonl", ".ndjson", ".json"):
             rows = _json(path)
         elif task == "wikitext":
-            rows = [{"page": page} for page in _ARTICLE.split("".join(_lines(path))) if page.strip()]
+            rows = [{"page": page} for page in _ARTICLE.split("".join(read_lines(path))) if page.strip()]
         else:
             raise UserError(f"{path}: a task's rows must be in a .jsonl, .json or .parquet file")
         if not rows:
@@ -45,13 +45,8 @@ def _warn_of_nulls(rows: Rows, path: Path) -> None:
             log.warning(f"{path}, row {nulls[0]}: {key!r} is null{more}; a prompt that shows it will say None")
 
 
-def _lines(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        return list(lines_of(blocks_of(file, str(path)), str(path)))
-
-
 def _json(path: Path) -> Rows:
-    lines = _lines(path)
+    lines = read_lines(path)
     if "".join(lines[:10]).lstrip().startswith("["):
         lines = ["".join(lines)]
     rows = []
@@ -83,7 +78,7 @@ def _with_labels(rows: Rows, path: Path) -> Rows:
     beside = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
     if not beside.is_file():
         raise UserError(f"{path}: its rows have no label; add one to each, or put {beside.name} beside it")
-    labels = "".join(_lines(beside)).split()
+    labels = "".join(read_lines(beside)).split()
     if len(labels) != len(rows) or not set(labels) <= {"0", "1"}:
         raise UserError(f"{beside}: must hold a 0 or a 1 for each of the {len(rows):,} rows of {path.name}")
     return [row | {"label": int(label)} for row, label in zip(rows, labels, strict=True)]

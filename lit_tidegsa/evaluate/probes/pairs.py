@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from lit_tidegsa.data.decoding import DAMAGE, blocks_of, lines_of
+from lit_tidegsa.data.decoding import DAMAGE, read_lines
 from lit_tidegsa.errors import UserError
 
 
@@ -80,8 +80,7 @@ def built_in_pairs() -> list[Pair]:
 def read_pairs(path: Path) -> list[Pair]:
     """A CSV or TSV file with the columns template, first and second, and perhaps group. {} marks the word's place."""
     try:
-        with path.open("rb") as file:
-            lines = list(lines_of(blocks_of(file, str(path)), str(path)))
+        lines = read_lines(path)
     except DAMAGE as error:
         raise UserError(f"--pairs: cannot read {path} ({error})") from None
     above, delimiter, names = _header(path, lines)
