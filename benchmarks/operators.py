@@ -46,7 +46,7 @@ def peers() -> dict[Rule, dict[str, Rule]]:
 
 def main() -> None:
     if importlib.util.find_spec("fla") is None:
-        sys.exit("This compares with flash-linear-attention: pip install 'lit_tidegsa[fla]'")
+        sys.exit("This compares with flash-linear-attention: pip install '.[fla]'")
     print(hardware())
     torch.manual_seed(0)
     inputs, calls = draw(SHAPE), {}

@@ -1,12 +1,13 @@
 """Times callables in turn, so that whatever slows the machine down slows them all, and prints their ratios."""
 
-import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+
+from lit_tidegsa.train.provenance import processor
 
 Times = dict[str, list[float]]
 """Each callable's seconds a call, one for each round."""
@@ -49,10 +50,7 @@ def hardware(device: str | torch.device = "cpu") -> str:
     """The line that goes above a script's rows."""
     if torch.device(device).type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}, torch {torch.__version__}"
-    listing = Path("/proc/cpuinfo")
-    lines = listing.read_text().splitlines() if listing.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
+    return f"{processor()}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
 
 
 def resident(key: str) -> int:

@@ -11,7 +11,7 @@ import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lit_tidegsa import __version__
 from lit_tidegsa.console import log, show_messages
@@ -24,6 +24,8 @@ _LIGHTNING_COMMANDS = {
     "validate": "score a checkpoint on the validation split",
     "test": "score a checkpoint on the test split",
 }
+_PREPARE = "tokenise a config's data ahead of time"
+_JSON = "print JSON alone"
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -42,6 +44,8 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments and arguments[0] in (*_LIGHTNING_COMMANDS, "prepare") and {"-h", "--help"} & set(arguments):
+        _help_on_keys(arguments[0])
     if arguments and arguments[0] in _LIGHTNING_COMMANDS:
         from lit_tidegsa.train.command import main as train
 
@@ -53,6 +57,32 @@ def _dispatch(arguments: list[str]) -> int:
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return options.run(options)
+
+
+def _help_on_keys(command: str) -> NoReturn:
+    from lit_tidegsa.train.config import RunConfig
+    from lit_tidegsa.train.help import add_config, describe
+
+    parser = argparse.ArgumentParser(
+        prog=f"{'tidegsa' if command == 'prepare' else 'lightning'} {command}",
+        usage="%(prog)s [--config FILE] [--KEY=VALUE ...]",
+        description=_LIGHTNING_COMMANDS.get(command, _PREPARE),
+    )
+    add_config(parser)
+    if command == "prepare":
+        parser.add_argument("--json", action="store_true", help=_JSON)
+        describe(parser, RunConfig().data, "data.")
+    else:
+        parser.add_argument("--print_config", action="store_true", help="print the config, with every key, and exit")
+        parser.add_argument(
+            "--ckpt_path",
+            metavar="FILE",
+            help="the checkpoint to resume or score, whose settings become the defaults. With last, that of the "
+            "newest run with these settings, seed and data; if there is none, fit starts one",
+        )
+        describe(parser, RunConfig())
+    parser.print_help()
+    parser.exit()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -69,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def add_study(name: str, summary: str) -> argparse.ArgumentParser:
         command = add(name, summary, _study)
-        command.add_argument("study", type=Path, metavar="STUDY.yaml")
+        command.add_argument("study", type=Path, metavar="STUDY.yaml", help="such as sweeps/quickstart.yaml")
         command.add_argument(
             "--size", action="append", metavar="NAME", help="one of the study's sizes, by default the first; repeatable"
         )
@@ -79,11 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         add(name, summary)
     init = add("init", "write the shipped configs/ and sweeps/ into a folder", _init)
     init.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="by default, this one")
-    prepare = add(
-        "prepare",
-        "tokenise a config's data ahead of time",
-        usage="%(prog)s --config X.yaml [--data.KEY=VALUE] [--json]",
-    )
+    prepare = add("prepare", _PREPARE)
     plan = add_study("plan", "show a study's arms, costs, matches and number of runs")
     plan.add_argument("--time", action="store_true", help="time a few steps of each arm here, to estimate the hours")
     plan.add_argument(
@@ -91,7 +117,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     sweep = add_study("sweep", "do the runs that a study lacks, then report")
     sweep.add_argument(
-        "--workers", type=positive, default=1, metavar="N", help="runs at a time, which share the cores or GPUs"
+        "--workers",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="runs at a time, which share the cores or GPUs; by default 1",
     )
     sweep.add_argument(
         "--slurm", type=Path, metavar="CLUSTER.yaml", help="submit the sweep to SLURM, with the resources in this file"
@@ -106,7 +136,7 @@ def _parser() -> argparse.ArgumentParser:
         "--direction", choices=("minimize", "maximize"), help="which way is better, for a metric of your own"
     )
     for command in (prepare, plan, report):
-        command.add_argument("--json", action="store_true", help="print JSON alone")
+        command.add_argument("--json", action="store_true", help=_JSON)
     ui = add("ui", "serve the MLflow UI on this folder's runs, on 127.0.0.1", _ui)
     ui.add_argument("--port", type=positive, default=5000, help="by default 5000")
     for name, module in {"eval": evaluation, "probe": probe, "generate": generate, "export": export}.items():

@@ -3,7 +3,9 @@
 import logging
 import re
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 log = logging.getLogger("lit_tidegsa")
@@ -16,6 +18,16 @@ def stdout() -> Console:
     if not console.is_terminal:
         console.width = 240
     return console
+
+
+def plain_table(*columns: str, text: tuple[int, ...] = (0,)) -> Table:
+    """Numbers are set to the right, and are never cut to fit. The columns in `text` may fold."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, column in enumerate(columns):
+        table.add_column(
+            column, justify="left" if index in text else "right", no_wrap=index not in text, overflow="fold"
+        )
+    return table
 
 
 class _Handler(logging.Handler):

@@ -5,7 +5,7 @@ A module takes part by holding `self.choice = Choice(job, backend)`, where the j
 """
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lit_tidegsa.ops.choice import Job, choose, choose_backend
 
@@ -20,12 +20,6 @@ class Choice:
     def __call__(self, device: torch.device, dtype: torch.dtype) -> str:
         """`reference`, `torch` or one of the job's kernels; never `auto`."""
         return self.settled.get((device, dtype)) or choose(self.job, self.name, device, dtype)
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """The type that a linear map of `x` would have here."""
-    lowered = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
 
 
 def settle(model: nn.Module, name: str, device: torch.device | str, dtype: torch.dtype) -> str:

@@ -14,7 +14,7 @@ from lit_tidegsa.nn.layers import Linear, RMSNorm, SwiGLU, Table
 from lit_tidegsa.nn.mixers.lookup import build_mixer, check_options, mixer_class
 from lit_tidegsa.nn.mixers.options import options_of
 from lit_tidegsa.ops.banks import Memory
-from lit_tidegsa.ops.rules import choose_backend
+from lit_tidegsa.ops.choice import choose_backend
 
 _BACKBONE_KEYS = {"vocab_size", "d_model", "n_layers", "mlp_hidden", "mixers"}
 _BACKBONE_KEYS |= {"tie_embeddings", "embedding_norm", "norm_eps"}

@@ -5,12 +5,13 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from lit_tidegsa.nn.backend import Choice, compute_dtype
+from lit_tidegsa.nn.backend import Choice
 from lit_tidegsa.nn.config import ArchConfig, TideConfig
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.init import STD, Generators
 from lit_tidegsa.nn.layers import Linear, RMSNorm, Table
 from lit_tidegsa.ops.banks import BanksJob, Memory, look_up, mix
+from lit_tidegsa.ops.precision import compute_dtype
 
 
 def keys_read(tide: TideConfig) -> set[str]:

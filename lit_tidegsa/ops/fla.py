@@ -16,7 +16,7 @@ _DECODED_TOKENS = 8
 def unsupported(address_size: int, payload_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why FLA cannot run a memory of these sizes, if it cannot."""
     if not all(map(importlib.util.find_spec, ("fla", "triton"))):
-        return "flash-linear-attention is not installed (pip install 'lit_tidegsa[fla]')"
+        return "flash-linear-attention is not installed (it is this package's `fla` extra)"
     if device.type != "cuda" and not importlib.import_module("triton").knobs.runtime.interpret:
         return f"its kernels need a CUDA GPU, and the device is {device.type}"
     if dtype == torch.float64:

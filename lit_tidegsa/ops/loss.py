@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_tidegsa.ops.precision import compute_dtype, widened
+
 
 def rows_at_once(vocab_size: int, device: torch.device) -> int:
     """Each piece reads the head and adds to its gradient, which a GPU hides only behind a far larger product."""
@@ -70,9 +72,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 def _cast(hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
     """As autocast would for the product."""
-    kind = hidden.device.type
-    lowered = torch.is_autocast_enabled(kind) and head.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(kind) if lowered else head.dtype
+    dtype = compute_dtype(head)
     return hidden.to(dtype), head.to(dtype)
 
 
@@ -85,7 +85,7 @@ def _logits(hidden: Tensor, head: Tensor) -> Iterator[tuple[slice, Tensor]]:
     for start in range(0, len(hidden), size):
         part = hidden[start : start + size]
         logits = torch.mm(part, head.T, out=buffer[: len(part)])
-        yield slice(start, start + size), logits.to(torch.promote_types(logits.dtype, torch.float32))
+        yield slice(start, start + size), widened(logits)
 
 
 def _log_softmax_(logits: Tensor) -> Tensor:

@@ -12,6 +12,12 @@ def widened(x: Tensor) -> Tensor:
     return x if x.itemsize >= 4 else x.float()
 
 
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type that a linear map of `x` would have here."""
+    lowered = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
+
+
 def autocast_off(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """The meta device, on which memory is estimated, has no autocast."""
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):

@@ -7,12 +7,12 @@ import os
 from argparse import Namespace
 from collections import Counter
 
-from lit_tidegsa.console import log, stdout
+from lit_tidegsa.console import log, plain_table, stdout
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.study import slurm
 from lit_tidegsa.study.measures import check_inputs
 from lit_tidegsa.study.plan import Plan, make_plan
-from lit_tidegsa.study.plan_view import PlanView, plain_table
+from lit_tidegsa.study.plan_view import PlanView
 from lit_tidegsa.study.spec import Study, read_study
 from lit_tidegsa.train.processes import die_with_parent
 

@@ -22,7 +22,7 @@ from lit_tidegsa.evaluate.harness.suites import SUITES
 from lit_tidegsa.evaluate.probes import PROBES, find_probe
 from lit_tidegsa.files import digest
 from lit_tidegsa.study.measure_spec import EvalBlock, MeasureSpec, ProbeBlock
-from lit_tidegsa.study.spec import Study
+from lit_tidegsa.study.spec import MEASURED, Study
 
 _READS = {
     "text": ("text_column", "text_unit", "max_bytes", "context"),
@@ -122,12 +122,10 @@ def listed_in(study: Study) -> list[Measurement]:
     spec = study.spec
     try:
         listed = _measurements(spec.measure)
-        for key, metric in (
-            {"metric": spec.metric} | ({"tune.metric": spec.tuning_goal[0]} if spec.tune else {})
-        ).items():
+        for key, metric in spec.goal_metrics.items():
             if source := source_of(metric, listed):
                 source[0].check_metric(key, source[1], metric.removeprefix(f"{source[1]}/"))
-            elif metric.startswith(("eval/", "probe/")) and listed:
+            elif metric.startswith(MEASURED) and listed:
                 names = ", ".join(f"{name}/" for one in listed for name in one.names)
                 raise SettingError(key, f"nothing under `measure` gives {metric}. Its metrics start with {names}")
     except SettingError as error:

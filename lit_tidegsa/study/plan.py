@@ -13,7 +13,7 @@ from lit_tidegsa.schema import alternatives
 from lit_tidegsa.study import matching
 from lit_tidegsa.study.arms import Draft, expand
 from lit_tidegsa.study.measures import Measurement, listed_in, source_of
-from lit_tidegsa.study.spec import Match, Study, known_direction
+from lit_tidegsa.study.spec import MEASURED, Match, Study, known_direction
 from lit_tidegsa.train import scores
 from lit_tidegsa.train.config import PLACEMENT_KEYS, RunConfig
 from lit_tidegsa.train.identity import ARCH, settings_key, unread_keys
@@ -242,10 +242,9 @@ def _check_against_study(arm: Arm, draft: Draft, study: Study, listed: list[Meas
         raise SettingError("trainer.logger", "a study needs its runs in MLflow, so neither this nor fast_dev_run suits")
     if listed and trainer.enable_checkpointing is False:
         raise SettingError("trainer.enable_checkpointing", "is false, and the study's `measure` needs checkpoints")
-    metrics = {"metric": spec.metric} | ({"tune.metric": spec.tuning_goal[0]} if spec.tune else {})
-    for key, metric in metrics.items():
+    for key, metric in spec.goal_metrics.items():
         if metric not in _METRICS and not trainer.callbacks and not source_of(metric, listed):
-            hint = "List it under `measure`." if metric.startswith(("eval/", "probe/")) else nearest(metric, _METRICS)
+            hint = "List it under `measure`." if metric.startswith(MEASURED) else nearest(metric, _METRICS)
             raise UserError(f"{study.path}: {key}: no run logs {metric!r}. {hint}")
         for split, limit in {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches}.items():
             if metric.startswith(f"{split}/") and limit == 0:

@@ -4,13 +4,13 @@ import functools
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
+from lit_tidegsa.console import plain_table
 from lit_tidegsa.study import estimates
 from lit_tidegsa.study.plan import Arm, Plan
 from lit_tidegsa.train.capacity import device_bytes, device_for
+from lit_tidegsa.units import brief, duration
 
 _COLUMNS = {
     "params": "params",
@@ -20,26 +20,6 @@ _COLUMNS = {
     "train_flops": "train FLOPs",
     "state_size": "state",
 }
-
-
-def brief(number: float) -> str:
-    """Four digits and a suffix: 1.236B."""
-    if number >= 1e15:
-        return f"{number:.3e}".replace("e+", "e")
-    for scale, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if number >= scale:
-            return f"{number / scale:#.4g}".rstrip(".") + suffix
-    return f"{number:g}"
-
-
-def plain_table(*columns: str, text: tuple[int, ...] = (0,)) -> Table:
-    """Numbers are set to the right, and are never cut to fit. The columns in `text` may fold."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, column in enumerate(columns):
-        table.add_column(
-            column, justify="left" if index in text else "right", no_wrap=index not in text, overflow="fold"
-        )
-    return table
 
 
 @dataclass
@@ -113,7 +93,8 @@ class PlanView:
         plan, spec = self.plan, self.plan.study.spec
         table = plain_table("arm", *_COLUMNS.values(), "GB/device", *(["a run"] if self.timed else []))
         for name, arm in plan.arms.items():
-            time = [_duration(self.run_hours.get(arm.identity))] if self.timed else []
+            hours = self.run_hours.get(arm.identity)
+            time = ["-" if hours is None else duration(3600 * hours)] if self.timed else []
             gigabytes = f"{self.memory[name].total / 1e9:,.2f}"
             table.add_row(name, *(brief(arm.costs[key]) for key in _COLUMNS), gigabytes, *time)
         console.print(plan.study.title, style="bold")
@@ -134,14 +115,9 @@ class PlanView:
         if plan.measurements:
             console.print(f"Measured on each final run: {', '.join(one.name for one in plan.measurements)}.")
         if self.hours is not None:
-            console.print(f"About {_duration(self.hours)} one at a time, plus start-up, scoring and communication.")
+            total = duration(3600 * self.hours)
+            console.print(f"About {total} one at a time, plus start-up, scoring and communication.")
         for line in plan.notes:
             console.print(f"Note: {line}")
         for line in self.warnings:
             console.print(f"Warning: {line}", style="yellow")
-
-
-def _duration(hours: float | None) -> str:
-    if hours is None:
-        return "-"
-    return f"{hours:,.1f} h" if hours >= 1 else f"{60 * hours:.1f} min" if hours >= 1 / 60 else f"{3600 * hours:.0f} s"

@@ -10,7 +10,7 @@ from lit_tidegsa.errors import UserError, nearest
 from lit_tidegsa.study.jobs import Jobs, Trial, best_trial, edges, stored_jobs
 from lit_tidegsa.study.outcomes import inputs_of
 from lit_tidegsa.study.plan import Arm, Plan
-from lit_tidegsa.study.spec import Direction, Study, known_direction
+from lit_tidegsa.study.spec import MEASURED, Direction, Study, known_direction
 from lit_tidegsa.study.stats import Finding, judge
 from lit_tidegsa.train.provenance import code_digest
 from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, Store
@@ -151,7 +151,7 @@ def gather(study: Study, store: Store, metric: str | None = None, direction: Dir
 def _hint(metric: str, logged: list[str]) -> str:
     if below := [key for key in logged if key.startswith(f"{metric.rstrip('/')}/")]:
         return f"Choose from: {', '.join(below)}."
-    if metric.startswith(("eval/", "probe/")) and not difflib.get_close_matches(metric, logged, cutoff=0.8):
+    if metric.startswith(MEASURED) and not difflib.get_close_matches(metric, logged, cutoff=0.8):
         return "List its measurement under `measure` in the study, and sweep again."
     return nearest(metric, logged)
 

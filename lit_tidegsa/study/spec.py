@@ -28,7 +28,8 @@ _KEYS_A_SIZE_REPLACES = (
 )
 
 
-_MEASURED = ("eval/", "probe/")
+MEASURED = ("eval/", "probe/")
+"""How the metrics of a measurement begin."""
 _LOWER = r"(loss|excess)(_.*)?|ppl|bpb|increase|stale|(.*_)?(perplexity|ms|bytes)|bits_per_byte"
 _HIGHER = r"accuracy(\..*)?|mfu|tokens_per_s|hit_rate"
 _HIGHER_SCORES = r"acc(_norm)?|exact_match|em|f1|contains|score|mean"
@@ -39,7 +40,7 @@ def known_direction(metric: str) -> Direction | None:
     name = metric.rpartition("/")[2]
     if re.fullmatch(_HIGHER, name) or metric.endswith("tokens_per_second"):
         return "maximize"
-    if re.fullmatch(_LOWER, name) or not metric.startswith(_MEASURED):
+    if re.fullmatch(_LOWER, name) or not metric.startswith(MEASURED):
         return "minimize"
     if metric.startswith("eval/") and (re.fullmatch(_HIGHER_SCORES, name) or name.isdecimal()):  # RULER's lengths.
         return "maximize"
@@ -126,7 +127,7 @@ class TuneSpec(Section):
             raise SettingError("space", "needs at least one setting")
         if self.metric and self.metric.startswith("test/"):
             raise SettingError("metric", "tuning on the test split would bias the comparison; use a val/ metric")
-        if self.metric and self.metric.startswith(_MEASURED):
+        if self.metric and self.metric.startswith(MEASURED):
             if self.prune:
                 raise SettingError("prune", f"needs a curve, and {self.metric} is measured once, after training")
             if not (self.direction or known_direction(self.metric)):
@@ -185,9 +186,14 @@ class StudySpec(Section):
     def direction_of(self, metric: str) -> Direction:
         """The study's own for its metric and that metric's twin in the other split; otherwise going by the name."""
         twins = metric.rpartition("/")[2] == self.metric.rpartition("/")[2]
-        if metric.startswith(_MEASURED) or self.metric.startswith(_MEASURED):
+        if metric.startswith(MEASURED) or self.metric.startswith(MEASURED):
             twins = metric == self.metric
         return self.direction if twins else usual_direction(metric)
+
+    @property
+    def goal_metrics(self) -> dict[str, str]:
+        """The metrics that runs are judged by, each under the key that sets it."""
+        return {"metric": self.metric} | ({"tune.metric": self.tuning_goal[0]} if self.tune else {})
 
     @property
     def tuning_goal(self) -> tuple[str, Direction]:
@@ -217,7 +223,7 @@ def read_study(path: Path, size: str | None = None) -> Study:
     try:
         spec = StudySpec.from_dict({"name": path.stem, **data} if isinstance(data, dict) else data)
         if "direction" not in data and (
-            spec.metric.startswith(_MEASURED) or spec.metric.endswith(("/accuracy", "/mfu"))
+            spec.metric.startswith(MEASURED) or spec.metric.endswith(("/accuracy", "/mfu"))
         ):
             if known_direction(spec.metric) is None:
                 raise SettingError("direction", f"say whether to minimize or maximize {spec.metric}")

@@ -76,13 +76,19 @@ def _test(differences: Sequence[float], obstacle: str | None, margin: float | No
     error = statistics.stdev(differences) / math.sqrt(count)
     if error <= 1e-12 * abs(mean):
         return Finding(mean, reason="the differences do not vary")
-    reach = float(stats.t.isf(ALPHA / 2, count - 1)) * error
+    reach = interval_reach(differences)
     return Finding(
         diff=mean,
         ci=(mean - reach, mean + reach),
         p=float(2 * stats.t.sf(abs(mean) / error, count - 1)),
         p_equivalent=float(stats.t.sf((margin - abs(mean)) / error, count - 1)) if margin else None,
     )
+
+
+def interval_reach(differences: Sequence[float]) -> float:
+    """Half the width of the t interval of their mean."""
+    count = len(differences)
+    return float(stats.t.isf(ALPHA / 2, count - 1)) * (statistics.stdev(differences) / math.sqrt(count))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

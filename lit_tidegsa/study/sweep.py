@@ -4,10 +4,8 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
-
-from lit_tidegsa.console import log, printable, stderr
-from lit_tidegsa.errors import StoreError, UserError, nearest
+from lit_tidegsa.console import log, printable
+from lit_tidegsa.errors import StoreError, UserError
 from lit_tidegsa.study import retention
 from lit_tidegsa.study.checks import check_data_unchanged
 from lit_tidegsa.study.children import Children
@@ -15,14 +13,14 @@ from lit_tidegsa.study.claims import FileClaims, open_claims
 from lit_tidegsa.study.jobs import HOST_TAG, Job, attempts, claim_name
 from lit_tidegsa.study.ledger import Ledger
 from lit_tidegsa.study.machine import Machine, visible_gpus
-from lit_tidegsa.study.measures import Measurement
 from lit_tidegsa.study.plan import Plan
+from lit_tidegsa.study.progress import SweepProgress
 from lit_tidegsa.study.workers import Worker
 from lit_tidegsa.train.checkpoint import load_safely
 from lit_tidegsa.train.config import RunConfig
 from lit_tidegsa.train.outage import OUTAGE_SECONDS
 from lit_tidegsa.train.processes import StopRequest
-from lit_tidegsa.train.tracking import CAUSE_TAG, Ending, Run, last_checkpoint
+from lit_tidegsa.train.tracking import Ending, Run, last_checkpoint
 
 _LOOK_SECONDS = 1.0
 """How often to ask the store about running trials, and about jobs that another sweep holds."""
@@ -40,6 +38,7 @@ class Sweep:
         if retry_diverged:
             self.ledger.set_aside_diverged()
         self.jobs = self.ledger.jobs
+        self.progress = SweepProgress(self.jobs)
         self.children = Children()
         self.running: dict[str, Worker] = {}
         self.failed: set[str] = set()
@@ -53,13 +52,10 @@ class Sweep:
         stop = StopRequest()
         with contextlib.closing(self.claims), self.children:
             self._catch_up()
-            log.info(f"{self.plan.study.title}: {self._done()} of {self.plan.runs} runs are done")
             try:
-                with stop.listening(), _progress() as display:
-                    task = display.add_task("", total=self.plan.runs, completed=self._done())
+                with stop.listening(), self.progress:
                     while not stop.signal and self._turn(stop):
-                        names = ", ".join(printable(worker.job.name) for worker in self.running.values())
-                        display.update(task, completed=self._done(), description=names)
+                        self.progress.update(worker.job for worker in self.running.values())
                     if self.running:
                         log.info("Stopping: each run saves a checkpoint. Run the same command to go on")
                     self._stop_all()
@@ -69,9 +65,6 @@ class Sweep:
         if self._freed:
             log.info(f"Deleted {self._freed / 1e6:,.1f} MB of checkpoints; `keep_checkpoints: all` would keep them")
         return 128 + stop.signal if stop.signal else int(bool(self.failed))
-
-    def _done(self) -> int:
-        return sum(map(self.jobs.is_done, self.jobs.known()))
 
     def _catch_up(self) -> None:
         """A launcher that was killed may have left finished jobs out of the journal, or their checkpoints on disk."""
@@ -130,7 +123,8 @@ class Sweep:
             if run and self.jobs.is_trained(job):
                 self._measure(job, run)
             elif run and run.ending == Ending.CRASHED and self._is_recent(run, attempts(run)):
-                self._announce(job, "Another launcher ran it")
+                self.failed.add(job.key)
+                self.progress.announce(job, "Another launcher ran it")
             elif not (run and FileClaims().is_taken(run.id)):  # The run of a launcher that has just died may be up.
                 job, run_id = self.ledger.begin(job)
                 with self._starting(job, run_id, job.arm.config) as worker:
@@ -202,10 +196,11 @@ class Sweep:
         job = worker.job
         self._record(worker)
         self._let_go(worker)
-        self._announce(job, f"See {worker.culprit.log_path}", worker.measurement)
-        if job.key not in self.failed:
+        self.progress.announce(job, f"See {worker.culprit.log_path}", worker.measurement)
+        if self.jobs.is_trained(job):
             self._go_on(job)  # It keeps the claim, since no other machine may have the checkpoint to measure.
             return
+        self.failed.add(job.key)
         self.claims.release(self._claim(job))
         if worker.code == 2:
             check_data_unchanged(job, self.jobs.fingerprint(job.arm))
@@ -226,28 +221,6 @@ class Sweep:
     def _claim(self, job: Job) -> str:
         return claim_name(job, self.ledger.experiment)
 
-    def _announce(self, job: Job, where: str, measurement: Measurement | None = None) -> None:
-        run, count = self.jobs.run(job), f"[{self._done()}/{self.plan.runs}] {printable(job.name)}"
-        settings = "".join(f"  {key.rpartition('.')[2]}={_short(value)}" for key, value in job.tuned.items())
-        metric = self.spec.metric if job.trial is None else self.spec.tuning_goal[0]
-        if run is None or not self.jobs.is_trained(job):
-            self.failed.add(job.key)
-            cause = f"{run.ending}: {run.tags.get(CAUSE_TAG)}" if run else "its MLflow run was deleted"
-            log.error(f"{count}: {cause}. {where}")
-        elif run.ending != Ending.COMPLETED:
-            log.info(f"{count}{settings}  {run.ending}: {run.tags.get(CAUSE_TAG)}")
-        elif measurement and (found := self.jobs.outcome(run, measurement)) and found.state != "done":
-            if found.state == "failed":
-                log.error(f"{count}: {measurement.name} failed: {found.cause}. {where}")
-            else:
-                log.info(f"{count}  {measurement.name} does not apply: {found.cause}")
-        elif measurement is not self.jobs.goal_measurement(job):
-            log.info(f"{count}  {measurement.name} measured" if measurement else f"{count}{settings}  trained")
-        elif metric in run.metrics:
-            log.info(f"{count}{settings}  {metric} {_short(run.metrics[metric], 5)}")
-        else:
-            log.warning(f"{count}{settings} has no {metric}. {nearest(metric, run.metrics)}")
-
 
 def _has_final_checkpoint(job: Job, run: Run) -> bool:
     """This machine may hold an early one, of a run that another machine went on to finish."""
@@ -255,19 +228,3 @@ def _has_final_checkpoint(job: Job, run: Run) -> bool:
         return load_safely(last_checkpoint(run.id))["global_step"] == job.config.trainer.max_steps
     except UserError:
         return False
-
-
-def _progress() -> Progress:
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-    return Progress(
-        *columns,
-        TextColumn("{task.description}", markup=False),
-        console=stderr,
-        transient=True,
-        disable=not stderr.is_terminal,
-        speed_estimate_period=1e9,
-    )
-
-
-def _short(value: object, digits: int = 3) -> str:
-    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)

@@ -19,6 +19,7 @@ from lit_tidegsa.train.processes import StopRequest
 from lit_tidegsa.train.record import Record
 from lit_tidegsa.train.speed import peak_flops
 from lit_tidegsa.train.tracking import Ending, last_checkpoint
+from lit_tidegsa.units import duration
 
 DIVERGED_EXIT_CODE = 3
 
@@ -173,6 +174,7 @@ class Display(Callback):
         self.progress = Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal)
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        self._start = trainer.global_step, time.monotonic()
         self.progress.start()
         self.task = self.progress.add_task("", total=trainer.max_steps, completed=trainer.global_step)
 
@@ -181,7 +183,10 @@ class Display(Callback):
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            log.info(f"step {trainer.global_step}/{trainer.max_steps}  {self._summary()}")
+            step, (first, began) = trainer.global_step, self._start
+            seconds = (time.monotonic() - began) / max(1, step - first) * (trainer.max_steps - step)
+            left = f"  {duration(seconds)} left" if step < trainer.max_steps else ""
+            log.info(f"step {step}/{trainer.max_steps}  {self._summary()}{left}")
 
     def on_train_end(self, *_: Any) -> None:
         self.progress.stop()

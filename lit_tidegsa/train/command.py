@@ -16,10 +16,6 @@ from lit_tidegsa.yaml_io import dump_yaml
 
 def main(command: str, arguments: list[str]) -> int:
     """Returns the exit code."""
-    if {"-h", "--help"} & set(arguments):
-        from lit_tidegsa.train.lightning_cli import Cli
-
-        Cli(command, RunConfig(), ["--help"])  # Exits.
     follower = is_follower()
     if follower:
         log.setLevel(logging.ERROR)

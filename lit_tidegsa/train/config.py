@@ -96,33 +96,61 @@ class TrainerConfig(Section):
     """Arguments of Lightning's Trainer, with our defaults. One Lightning batch is one optimiser step."""
 
     max_steps: int = bounded(500, least=1)
+    """Optimiser steps in the run."""
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    """With auto, a GPU if there is one."""
     devices: int | str | tuple[int, ...] = "auto"
+    """A count, a list of GPU numbers, or auto for every GPU. More than one means DDP, on the CPU too."""
     num_nodes: int = bounded(1, least=1)
+    """Machines in the run. Under torchrun or srun, the launcher's number is the default."""
     strategy: Any = "auto"
+    """auto, ddp, or fsdp to shard the model."""
     precision: int | str | None = "32-true"
+    """32-true, bf16-mixed, 16-mixed (GPU only), bf16-true or 64-true."""
     gradient_clip_val: float | None = bounded(1.0, least=0)
+    """The limit on the gradient. 0 or null turns clipping off."""
     gradient_clip_algorithm: Literal["norm", "value"] | None = "norm"
+    """Limit the whole gradient's norm, or each of its values."""
     val_check_interval: int | float | None = bounded(0.25, above=0)
+    """Optimiser steps between validations and checkpoints, or a share of the run such as 0.5."""
     limit_val_batches: int | float | None = bounded(None, least=0)
+    """Score only this many batches of the validation split, or this share of it."""
     limit_test_batches: int | float | None = bounded(None, least=0)
+    """Score only this many batches of the test split, or this share of it."""
     num_sanity_val_steps: int | None = bounded(0, least=-1)
+    """Validation batches to try before training; -1 for all."""
     log_every_n_steps: int | None = bounded(10, least=1)
+    """Optimiser steps between rows of training metrics."""
     min_steps: int | None = None
+    """No callback ends the run before this step."""
     max_time: str | dict[str, int] | None = None
+    """End the run early after this long, as DD:HH:MM:SS."""
     fast_dev_run: bool | int = False
+    """Take one step, or this many, and record nothing."""
     deterministic: bool | Literal["warn"] | None = None
+    """With true, PyTorch refuses operations that are not deterministic; with warn, it names them."""
     benchmark: bool | None = None
+    """Let cuDNN time its algorithms and keep the quickest."""
     detect_anomaly: bool = False
+    """Have autograd name the operation that gives a NaN. It is slow."""
     inference_mode: bool = True
+    """Score under torch.inference_mode rather than torch.no_grad."""
     enable_checkpointing: bool | None = True
+    """Keep mlruns/checkpoints/RUN_ID/last.ckpt."""
     enable_progress_bar: bool | None = True
+    """Show a bar in a terminal, and a line at each validation."""
     enable_model_summary: bool | None = False
+    """Print Lightning's table of the modules."""
     default_root_dir: str | None = None
+    """Where your own loggers and profilers write. Runs always go to ./mlruns."""
     logger: Any = None
+    """Lightning loggers to add to MLflow, by class_path and init_args. With false, nothing is logged."""
     callbacks: Any = None
+    """Lightning callbacks to add, by class_path and init_args, or as in --trainer.callbacks+=EarlyStopping."""
     plugins: Any = None
+    """Lightning plugins to add, by class_path and init_args."""
     profiler: Any = None
+    """simple, advanced, pytorch, or a class by class_path and init_args."""
 
     fixed: ClassVar[Mapping[str, tuple[Any, str]]] = {
         "accumulate_grad_batches": (
@@ -214,6 +242,7 @@ class MlflowConfig(Section):
 @dataclass(frozen=True)
 class RunConfig(Section):
     seed_everything: int = bounded(0, least=0, most=2**32 - 1)
+    """Decides the start values and the order of the data."""
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)

@@ -1,4 +1,4 @@
-"""LightningCLI: it builds the Trainer and the objects that a config names, and writes the help."""
+"""LightningCLI: it builds the Trainer and the objects that a config names."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentError, set_parsing_settings
+from jsonargparse import ArgumentError
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -14,10 +14,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.train.callbacks import AtomicCheckpointIO
-from lit_tidegsa.train.config import OBJECT_KEYS, MlflowConfig, ModelConfig, RunConfig, TrainerConfig
+from lit_tidegsa.train.config import OBJECT_KEYS, RunConfig, TrainerConfig
 from lit_tidegsa.train.module import TextData
 
 for _name in ("lightning.pytorch", "lightning.fabric"):
@@ -29,7 +28,6 @@ class Cli(LightningCLI):
 
     def __init__(self, command: str, config: RunConfig, flags: list[str]) -> None:
         self._arguments = [f"--config={json.dumps({'trainer': config.trainer.to_dict()})}", *flags]
-        set_parsing_settings(docstring_parse_attribute_docstrings="--help" in flags)
         super().__init__(
             seed_everything_default=config.seed_everything,
             trainer_defaults={key: value for key, value in TrainerConfig().to_dict().items() if key != "callbacks"},
@@ -41,17 +39,9 @@ class Cli(LightningCLI):
         )
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        seed_help = "Decides the start values and the order of the data."
-        parser.add_argument("--seed_everything", type=int, default=self.seed_everything_default, help=seed_help)
-        parser.add_argument(
-            "--ckpt_path",
-            help="The checkpoint to resume or score; its settings become the defaults. "
-            "With last, that of the newest run with these settings, seed and data. If there is none, fit starts one.",
-        )
+        parser.add_argument("--seed_everything", type=int, default=self.seed_everything_default)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for key, section in {"model": ModelConfig, "data": DataConfig, "mlflow": MlflowConfig}.items():
-            parser.add_class_arguments(section, key, instantiate=False)
         parser.add_class_arguments(
             Trainer, "trainer", skip=set(TrainerConfig.fixed), instantiate=False, fail_untyped=False
         )

@@ -27,7 +27,7 @@ def provenance(device: torch.device, world_size: int) -> dict[str, str]:
     if device.type == "cuda":
         tags |= {"hardware": torch.cuda.get_device_name(device), "version.cuda": str(torch.version.cuda)}
     else:
-        tags["hardware"] = _processor()
+        tags["hardware"] = processor()
     return tags | {"hardware.ranks": str(world_size), "hardware.threads": str(torch.get_num_threads())}
 
 
@@ -50,7 +50,7 @@ def _commit() -> str | None:
     return None
 
 
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

@@ -257,7 +257,9 @@ class Store:
 
     def serve(self, port: int) -> NoReturn:
         """Become the MLflow UI on this store, on 127.0.0.1."""
-        environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ}
+        # The server's Python warnings are about its own dependencies.
+        environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
+        environment |= {"MLFLOW_REGISTRY_STORE_URI": self.uri, **os.environ}
         environment["MLFLOW_BACKEND_STORE_URI"] = self.uri  # On the command line, other users could read a password.
         command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
         command += ["--workers", "1", "--uvicorn-opts", "--log-level warning", "--no-serve-artifacts"]

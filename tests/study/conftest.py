@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import time
 import traceback
 from pathlib import Path
@@ -86,15 +85,6 @@ def sweep(project, study, monkeypatch):
         return list(started)
 
     return run
-
-
-@pytest.fixture(scope="session")
-def free_port():
-    def find():
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            return probe.getsockname()[1]
-
-    return find
 
 
 @pytest.fixture

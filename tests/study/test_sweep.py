@@ -1,9 +1,11 @@
 """The launcher's decisions, on real training and real stores. Each run is called in this process, for speed."""
 
 import math
+import re
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import optuna
 import pytest
@@ -25,6 +27,17 @@ LR = "model.optim.lr"
 def journal():
     storage = JournalStorage(JournalFileBackend("mlruns/optuna.journal"))
     return {name: optuna.load_study(study_name=name, storage=storage) for name in optuna.get_all_study_names(storage)}
+
+
+def test_a_log_gets_the_time_left_at_the_pace_of_the_runs_done_since_the_start(sweep, monkeypatch):
+    sweep({"dense": {}}, seeds=[0])
+    assert "left" not in sweep.outcome.err
+    clock = mock.Mock(monotonic=lambda: 240.0 * len(list(Path("mlruns/checkpoints").glob("*/last.ckpt"))))
+    monkeypatch.setattr("lit_tidegsa.study.progress.time", clock)
+    monkeypatch.setattr("lit_tidegsa.study.progress._SECONDS_BETWEEN_ESTIMATES", 1)
+    sweep({"dense": {}}, seeds=[0, 1, 2, 3])
+    # Here a run trains as it is started, so the next one's time is already on the clock.
+    assert re.findall("About (.*) left", sweep.outcome.err) == ["16.0 min", "6.0 min"]
 
 
 def test_a_study_reports_what_single_fits_give(project, study, sweep):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -82,11 +81,6 @@ def test_start_values_survive_sharding_in_bf16(project):
     torch.testing.assert_close(saved.weights, dict(drawn), atol=0, rtol=0)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @pytest.fixture
 def two_nodes(project):
     """Runs a command for each node, which has a token cache of its own, and gives their exit codes and output."""
@@ -103,7 +97,7 @@ def two_nodes(project):
     return run
 
 
-def test_two_nodes_under_torchrun_equal_one_process(project, two_nodes):
+def test_two_nodes_under_torchrun_equal_one_process(project, two_nodes, free_port):
     launcher = ["torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     fit = ["-m", "lit_tidegsa", "fit", "--config", "tiny.yaml", *HYBRID]
     codes, logs = two_nodes(lambda node: [*launcher, f"--node-rank={node}", *fit])
@@ -119,7 +113,7 @@ def as_srun_sets_it(port):
     return lambda node: job | {"SLURM_PROCID": str(node), "SLURM_NODEID": str(node)}
 
 
-def test_two_sharded_nodes_in_a_slurm_job_equal_one_process(project, two_nodes):
+def test_two_sharded_nodes_in_a_slurm_job_equal_one_process(project, two_nodes, free_port):
     flags = [*HYBRID, "--model.arch.tie_embeddings=true", "--model.checkpoint_activations=true"]
     fit = ["lit_tidegsa", "fit", "--config", "tiny.yaml", *flags, "--trainer.strategy=fsdp"]
     codes, logs = two_nodes(lambda _: fit, as_srun_sets_it(free_port()))
@@ -128,7 +122,7 @@ def test_two_sharded_nodes_in_a_slurm_job_equal_one_process(project, two_nodes):
     assert_alike(project, run, project.fit(*flags))
 
 
-def test_nodes_with_other_data_are_refused(project, two_nodes):
+def test_nodes_with_other_data_are_refused(project, two_nodes, free_port):
     project.write("stale.jsonl", (project.folder / "corpus.jsonl").read_text().partition("\n")[2])
     fit = ["lit_tidegsa", "fit", "--config", "tiny.yaml", "--data.source"]
     codes, logs = two_nodes(lambda node: [*fit, ["corpus.jsonl", "stale.jsonl"][node]], as_srun_sets_it(free_port()))
@@ -136,7 +130,7 @@ def test_nodes_with_other_data_are_refused(project, two_nodes):
     assert not project.runs()[0].metrics
 
 
-def test_a_config_that_contradicts_the_launcher_is_refused(project, monkeypatch):
+def test_a_config_that_contradicts_the_launcher_is_refused(project, monkeypatch, free_port):
     for name, value in as_srun_sets_it(free_port())(0).items():
         monkeypatch.setenv(name, value)
     assert "trainer.devices: is 8, but srun started 1" in project.refused(

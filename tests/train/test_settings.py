@@ -99,3 +99,5 @@ def test_help_describes_the_keys(project, capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "0 turns TIDE off" in text
     assert [key for key in RunConfig.types() if f"--{key}" not in text] == []
+    assert "--trainer.log_every_n_steps N Optimiser steps between rows of training metrics. (default: 10)" in text
+    assert "--model.arch.tide.router {context,static,uniform}" in text

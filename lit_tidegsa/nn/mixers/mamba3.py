@@ -14,14 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_tidegsa.nn.backend import Choice, compute_dtype
+from lit_tidegsa.nn.backend import Choice
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.config import ArchConfig, Mamba3Config
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.init import Generators
 from lit_tidegsa.nn.layers import Linear, RMSNorm
 from lit_tidegsa.nn.mixers import Mixer
-from lit_tidegsa.ops.precision import widened
+from lit_tidegsa.ops.precision import compute_dtype, widened
 from lit_tidegsa.ops.ssm import StateSpace, mamba3
 
 

@@ -5,10 +5,8 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from scipy import stats
-
 from lit_tidegsa.study.results import ArmResult, Comparison, Results
-from lit_tidegsa.study.stats import ALPHA
+from lit_tidegsa.study.stats import interval_reach
 from lit_tidegsa.train.scores import DECILES
 from lit_tidegsa.train.tracking import Store
 
@@ -84,8 +82,7 @@ def decile_gains(results: Results, comparison: Comparison) -> list[Gain]:
         ours, theirs = (_by_seed(arm, f"{split}/loss_decile_{decile}") for arm in arms)
         if paired := [theirs[seed] - ours[seed] for seed in ours if seed in theirs]:
             whole = same_text and len(paired) == len(results.plan.study.spec.seeds) and len(set(paired)) > 1
-            reach = float(stats.t.isf(ALPHA / 2, len(paired) - 1)) if whole else None
-            gains.append(Gain(decile, paired, reach and reach * statistics.stdev(paired) / math.sqrt(len(paired))))
+            gains.append(Gain(decile, paired, interval_reach(paired) if whole else None))
     return gains
 
 

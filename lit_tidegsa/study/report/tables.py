@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_tidegsa.console import printable
-from lit_tidegsa.study.plan_view import brief
 from lit_tidegsa.study.report import notation
 from lit_tidegsa.study.report.answer import matching
 from lit_tidegsa.study.report.notation import MISSING, QUANTITIES, Digits
 from lit_tidegsa.study.results import SHOWN_COSTS, Comparison, Results
 from lit_tidegsa.train.tracking import CAUSE_TAG
+from lit_tidegsa.units import brief
 
 _TEXT_COLUMNS = {"size", "arm", "against", "tuned", "verdict", "note", "matching", "matched by", "run", "what happened"}
 

@@ -8,8 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from lit_tidegsa.console import printable
-from lit_tidegsa.study.plan_view import plain_table
+from lit_tidegsa.console import plain_table, printable
 from lit_tidegsa.study.report import tables
 from lit_tidegsa.study.report.answer import answer
 from lit_tidegsa.study.report.links import LOCAL_UI, Links

@@ -16,6 +16,7 @@ from lit_tidegsa.study.report.series import Curve
 from lit_tidegsa.study.results import ArmResult, Results
 from lit_tidegsa.study.spec import Dimension, TuneSpec
 from lit_tidegsa.train.tracking import Ending
+from lit_tidegsa.units import SCALES
 
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
 _TRIALS: dict[str, dict[str, Any]] = {
@@ -160,5 +161,5 @@ def _plain(value: Any) -> Any:
 def _count(value: float, _: object) -> str:
     if value >= 1e15:
         return f"{value:.3g}".replace("e+", "e")
-    scale, suffix = next(((s, x) for s, x in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if value >= s), (1, ""))
+    scale, suffix = next((one for one in SCALES if value >= one[0]), (1, ""))
     return f"{value / scale:g}{suffix}"

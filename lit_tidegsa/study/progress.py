@@ -1,0 +1,83 @@
+"""What a sweep shows while it runs: a line for each run that ends, and the time left."""
+
+import time
+from collections.abc import Iterable
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from lit_tidegsa.console import log, printable, stderr
+from lit_tidegsa.errors import nearest
+from lit_tidegsa.study.jobs import Job, Jobs
+from lit_tidegsa.study.measures import Measurement
+from lit_tidegsa.train.tracking import CAUSE_TAG, Ending
+from lit_tidegsa.units import duration
+
+_SECONDS_BETWEEN_ESTIMATES = 300.0
+
+
+class SweepProgress:
+    """A bar in a terminal. A log file gets the time left as a line, at most every few minutes."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        self.jobs, self.total = jobs, jobs.plan.runs
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        self._bar = Progress(
+            *columns,
+            TextColumn("{task.description}", markup=False),
+            console=stderr,
+            transient=True,
+            disable=not stderr.is_terminal,
+            speed_estimate_period=1e9,
+        )
+
+    def __enter__(self) -> Self:
+        self._done_before = self._done_last = self._done()
+        self._began = self._estimated = time.monotonic()
+        log.info(f"{self.jobs.plan.study.title}: {self._done_before} of {self.total} runs are done")
+        self._task = self._bar.add_task("", total=self.total, completed=self._done_before)
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def update(self, running: Iterable[Job]) -> None:
+        done, now = self._done(), time.monotonic()
+        self._bar.update(self._task, completed=done, description=", ".join(printable(job.name) for job in running))
+        due = self._bar.disable and now - self._estimated >= _SECONDS_BETWEEN_ESTIMATES
+        if due and max(self._done_before, self._done_last) < done < self.total:
+            left = (now - self._began) / (done - self._done_before) * (self.total - done)
+            log.info(f"About {duration(left)} left, at the pace so far")
+            self._estimated = now
+        self._done_last = done
+
+    def announce(self, job: Job, where: str, measurement: Measurement | None = None) -> None:
+        """How a job's training, or one of its measurements, ended. `where` points to more about a failure."""
+        jobs, spec = self.jobs, self.jobs.spec
+        run, count = jobs.run(job), f"[{self._done()}/{self.total}] {printable(job.name)}"
+        settings = "".join(f"  {key.rpartition('.')[2]}={_short(value)}" for key, value in job.tuned.items())
+        metric = spec.metric if job.trial is None else spec.tuning_goal[0]
+        if run is None or not jobs.is_trained(job):
+            cause = f"{run.ending}: {run.tags.get(CAUSE_TAG)}" if run else "its MLflow run was deleted"
+            log.error(f"{count}: {cause}. {where}")
+        elif run.ending != Ending.COMPLETED:
+            log.info(f"{count}{settings}  {run.ending}: {run.tags.get(CAUSE_TAG)}")
+        elif measurement and (found := jobs.outcome(run, measurement)) and found.state != "done":
+            if found.state == "failed":
+                log.error(f"{count}: {measurement.name} failed: {found.cause}. {where}")
+            else:
+                log.info(f"{count}  {measurement.name} does not apply: {found.cause}")
+        elif measurement is not jobs.goal_measurement(job):
+            log.info(f"{count}  {measurement.name} measured" if measurement else f"{count}{settings}  trained")
+        elif metric in run.metrics:
+            log.info(f"{count}{settings}  {metric} {_short(run.metrics[metric], 5)}")
+        else:
+            log.warning(f"{count}{settings} has no {metric}. {nearest(metric, run.metrics)}")
+
+    def _done(self) -> int:
+        return sum(map(self.jobs.is_done, self.jobs.known()))
+
+
+def _short(value: object, digits: int = 3) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
