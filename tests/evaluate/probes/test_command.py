@@ -1,9 +1,12 @@
 """`tidegsa probe` on a trained run."""
 
+import json
+
 import pytest
 from pytest import approx
 
 from lit_tidegsa.canvas import house_style
+from lit_tidegsa.cli import main
 from lit_tidegsa.evaluate.loading import open_subject
 from lit_tidegsa.evaluate.probes import PROBES, Settings
 from lit_tidegsa.evaluate.probes.bench import Bench
@@ -50,6 +53,25 @@ def test_a_model_of_a_recall_task(project):
     assert "routing, bits: not applicable: the model has no TIDE" in project.refused("probe", run.id, "routing", "bits")
 
 
+def test_each_text_that_gives_nothing_has_its_reason(subject_with, text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("lit_tidegsa.evaluate.commands.probe.subject_of", lambda _: subject_with(banks=0))
+    for name, content in {"good.txt": text, "short.txt": "ab", "shorter.txt": "a", "blank.txt": " "}.items():
+        (tmp_path / name).write_text(content)
+    texts = ["absent.txt", "short.txt", "good.txt", "blank.txt", "shorter.txt"]
+    assert main(["probe", "model", "position", "routing", "--json", "--no-log", "--text", *texts]) == 2
+    out, err = capsys.readouterr()
+    found = json.loads(out)
+    assert list(found["probes"]) == ["position.text_good.txt"]
+    assert found["not_applicable"]["routing"] == "the model has no TIDE banks"
+    for verdict, names in {
+        "failed": ["absent.txt", "blank.txt"],
+        "not_applicable": ["short.txt", "shorter.txt"],
+    }.items():
+        for name, reason in zip(names, found[verdict]["position"].splitlines(), strict=True):
+            assert name in reason and f"position: {verdict.replace('_', ' ')}: {reason}" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -61,7 +83,5 @@ def test_a_model_of_a_recall_task(project):
     ],
 )
 def test_mistakes_are_named_before_a_model_is_opened(arguments, message, capsys):
-    from lit_tidegsa.cli import main
-
     assert main(["probe", "absent.ckpt", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
