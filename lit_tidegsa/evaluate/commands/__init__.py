@@ -23,21 +23,23 @@ def positive(text: str) -> int:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "model",
         metavar="MODEL",
         help="a checkpoint, an MLflow run id, an export, a Hugging Face Llama model, or an FLA GSA2 folder",
     )
-    parser.add_argument("--trust-code", action="store_true", help="let the model import the mixers that it names")
-    parser.add_argument(
-        "--device", default="auto", help="cpu, cuda, cuda:N, or auto for a GPU if there is one; by default %(default)s"
+    add(
+        "--trust-code", action="store_true", help="let the model import the mixers that it names, which runs their code"
     )
-    parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16", "float16", "float64"), default="float32", help="by default float32"
+    add("--device", default="auto", help="cpu, cuda, cuda:N, or auto for a GPU if there is one; by default %(default)s")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16", "float64"),
+        default="float32",
+        help="the type to convert the weights to; by default %(default)s",
     )
-    parser.add_argument(
-        "--tokenizer", metavar="NAME", help="for a model that has none: bytes, a tokenizer.json or a Hugging Face name"
-    )
+    add("--tokenizer", metavar="NAME", help="for a model that has none: bytes, a tokenizer.json or a Hugging Face name")
 
 
 def subject_of(options: argparse.Namespace) -> Subject:

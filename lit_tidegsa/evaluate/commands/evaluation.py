@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lit_tidegsa.console import log
+from lit_tidegsa.data.task_config import READS
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.commands import naming_a_lack_of_memory, positive, subject_of
 from lit_tidegsa.evaluate.commands.outputs import Outputs, add_outputs
 from lit_tidegsa.evaluate.harness.selection import Choice, select
-from lit_tidegsa.evaluate.harness.suites import SUITES
+from lit_tidegsa.evaluate.harness.suites import RULER_LENGTHS, SUITES
 
 if TYPE_CHECKING:
     from lit_tidegsa.evaluate.finding import Finding
@@ -31,25 +32,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_list(flag: str, metavar: str, summary: str, kind: Callable[[str], object] = str) -> None:
         parser.add_argument(flag, nargs="+", action="extend", default=[], type=kind, metavar=metavar, help=summary)
 
-    add_list("--text", "FILE", "perplexity on each file, folder, glob or hf:NAME[:CONFIG]")
+    parser.usage = "%(prog)s MODEL [--text FILE ...] [--tasks TASK ...] [options]"
+    add = parser.add_argument
+    add_list(
+        "--text", "FILE", "give the loss, perplexity and bits per byte of each file, folder, glob or hf:NAME[:CONFIG]"
+    )
     add_list(
         "--tasks",
         "TASK",
-        f"recall tasks such as mqar; suites ({', '.join(SUITES)}); lm-eval's tasks; a task's YAML file; "
+        f"recall tasks ({', '.join(READS)}); suites ({', '.join(SUITES)}); lm-eval's tasks; a task's YAML file; "
         "or TASK=FILE, to read its rows from a local copy",
     )
-    parser.add_argument("--text-column", metavar="NAME", help="the column or JSON key with the text; by default text")
-    parser.add_argument("--text-unit", choices=("file", "paragraph", "line"), help="one document of a plain-text file")
-    parser.add_argument("--max-bytes", type=positive, metavar="N", help="score only the start of each text")
-    parser.add_argument("--limit", type=positive, metavar="N", help="items a task, or a length or cell of one")
-    parser.add_argument("--shots", type=_count, metavar="N", help="solved examples before each of lm-eval's items")
-    parser.add_argument(
-        "--context", type=positive, metavar="N", help="the most tokens read at once; by default the training length"
+    add("--text-column", metavar="NAME", help="the column or JSON key with the text; by default text")
+    add(
+        "--text-unit",
+        choices=("file", "paragraph", "line"),
+        help="what counts as one document in a plain-text file; by default file",
     )
-    add_list("--lengths", "N", "the lengths of RULER and of the recall tasks", positive)
-    add_list("--pairs", "N", "the numbers of key-value pairs in the recall tasks", positive)
-    parser.add_argument(
-        "--batch-tokens", type=positive, default=4096, metavar="N", help="tokens a pass; by default 4096"
+    add("--max-bytes", type=positive, metavar="N", help="score only the first N bytes of each text; by default all")
+    add(
+        "--limit",
+        type=positive,
+        metavar="N",
+        help="items of each task, at each length and number of pairs; by default all, and in a recall task 100, or "
+        "200 for a model that was trained on one",
+    )
+    add(
+        "--shots",
+        type=_count,
+        metavar="N",
+        help="solved examples before each of lm-eval's items; by default the task's own number, which is mostly 0",
+    )
+    contexts = ", ".join(f"{suite.context} for {name}" for name, suite in SUITES.items() if suite.context)
+    add(
+        "--context",
+        type=positive,
+        metavar="N",
+        help=f"the most tokens read at once; by default the training length, but {contexts} and no limit for ruler",
+    )
+    add_list(
+        "--lengths",
+        "N",
+        f"tokens a sequence in RULER, by default {' '.join(map(str, RULER_LENGTHS))}; and in the recall tasks, by "
+        "default a range that follows from the training length",
+        positive,
+    )
+    add_list(
+        "--pairs",
+        "N",
+        "the numbers of key-value pairs in the recall tasks; by default 2 4 8 16, or as in the model's training",
+        positive,
+    )
+    add(
+        "--batch-tokens",
+        type=positive,
+        default=4096,
+        metavar="N",
+        help="tokens a forward pass, of which fewer take less memory; by default %(default)s",
     )
     add_outputs(parser)
 

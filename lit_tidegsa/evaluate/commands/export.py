@@ -1,3 +1,5 @@
+"""`tidegsa export`."""
+
 import argparse
 import contextlib
 from pathlib import Path
@@ -9,8 +11,13 @@ SUMMARY = "write a model as safetensors, with its config and tokenizer"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--tables", metavar="FORM", help="pack TIDE's tables: 8bit, 4bit or rank:R")
+    parser.usage = "%(prog)s MODEL DIR [options]"
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder to write, which must be new or empty")
+    parser.add_argument(
+        "--tables",
+        metavar="FORM",
+        help="pack TIDE's tables: 8bit, 4bit, or rank:R for a truncated SVD; by default they stay as they are",
+    )
     parser.set_defaults(device="cpu")
 
 

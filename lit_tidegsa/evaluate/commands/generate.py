@@ -1,3 +1,5 @@
+"""`tidegsa generate`."""
+
 from __future__ import annotations
 
 import argparse
@@ -13,21 +15,52 @@ from lit_tidegsa.evaluate.commands import naming_a_lack_of_memory, positive, sub
 if TYPE_CHECKING:
     from lit_tidegsa.evaluate.subject import Subject
 
-SUMMARY = "continue prompts"
+SUMMARY = "continue prompts with a model"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [--prompt TEXT ...] [--prompt-file FILE] [options]"
     add = parser.add_argument
-    add("--prompt", dest="prompts", action="extend", nargs="+", metavar="TEXT", help="one or more; '' opens a document")
-    add("--prompt-file", dest="prompts", action="append", type=Path, metavar="FILE", help="one prompt; repeatable")
-    add("--max-new-tokens", type=positive, default=64, metavar="N", help="by default 64")
-    add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; repeatable")
-    add("--temperature", type=float, metavar="T", help="by default 0, which is greedy; 1 with --top-k or --top-p")
-    add("--top-k", type=positive, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample among the fewest tokens whose chances add up to P")
-    add("--seed", type=int, default=0, metavar="N", help="of the sampling; by default 0")
-    add("--batch-size", type=positive, default=16, metavar="N", help="prompts at a time; by default 16")
-    add("--json", action="store_true", help="print JSON alone")
+    add(
+        "--prompt",
+        dest="prompts",
+        action="extend",
+        nargs="+",
+        metavar="TEXT",
+        help="one or more texts to continue; '' starts a new document",
+    )
+    add(
+        "--prompt-file",
+        dest="prompts",
+        action="append",
+        type=Path,
+        metavar="FILE",
+        help="a file whose whole text is one prompt; repeatable",
+    )
+    add(
+        "--max-new-tokens",
+        type=positive,
+        default=64,
+        metavar="N",
+        help="the most tokens to add to each prompt; by default %(default)s",
+    )
+    add("--stop", action="append", default=[], metavar="TEXT", help="end a continuation before this text; repeatable")
+    add(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="the higher, the more random; by default 0, which is greedy, or 1 with --top-k or --top-p",
+    )
+    add("--top-k", type=positive, metavar="K", help="sample among the K likeliest tokens; by default among all")
+    add(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="sample among the fewest tokens whose chances add up to P; by default 1",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="the seed of the sampling; by default %(default)s")
+    add("--batch-size", type=positive, default=16, metavar="N", help="prompts at a time; by default %(default)s")
+    add("--json", action="store_true", help="print JSON: each prompt, its new text and ids, and why it ended")
 
 
 def run(options: argparse.Namespace) -> int:

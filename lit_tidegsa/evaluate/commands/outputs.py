@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 
 def add_outputs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON alone")
-    parser.add_argument("--no-log", action="store_true", help="leave MLflow alone")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    parser.add_argument("--no-log", action="store_true", help="do not log the results to the model's MLflow run")
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the tables and figures to this folder too")
 
 
