@@ -4,13 +4,12 @@ import csv
 import io
 import re
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from lit_tidegsa.canvas import house_style
-from lit_tidegsa.console import printable
+from lit_tidegsa.console import plain_table, printable
 from lit_tidegsa.evaluate.finding import Finding
 
 Cell = str | int | float | None
@@ -71,7 +70,7 @@ def _columns(rows: list[dict[str, Cell]]) -> list[str]:
 
 
 def _table(rows: list[dict[str, Cell]]) -> Table:
-    table, columns = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True), _columns(rows)
+    table, columns = plain_table(), _columns(rows)
     for column in columns:
         words = any(isinstance(row.get(column), str) for row in rows)
         widest = None if words else max(len(_text(row.get(column))) for row in rows)  # A number is never folded.
