@@ -5,6 +5,7 @@ import functools
 import io
 import logging
 import random
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,15 +29,12 @@ _FEWSHOT_SEED = 1234
 
 @contextlib.contextmanager
 def contained(choice: Choice) -> Iterator[None]:
-    """Tasks print, and draw from the global generators. Here these are seeded as lm-eval does, and put back after."""
-    states, logger = (random.getstate(), np.random.get_state()), logging.getLogger("lm_eval")
-    bars = functools.partialmethod(tqdm.tqdm.__init__, disable=None, leave=False)  # On a terminal only.
-    level = logger.level
+    """Tasks draw from the global generators. Here these are seeded as lm-eval does, and put back after."""
+    states = random.getstate(), np.random.get_state()
     random.seed(0)
     np.random.seed(1234)
-    logger.setLevel(logging.ERROR)
     try:
-        with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(tqdm.tqdm, "__init__", bars):
+        with _quietly():
             yield
     except (UserError, RuntimeError, MemoryError):
         raise
@@ -47,7 +45,20 @@ def contained(choice: Choice) -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
-        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Tasks and the packages that they import print and warn of what a user cannot mend."""
+    bars = functools.partialmethod(tqdm.tqdm.__init__, disable=None, leave=False)  # On a terminal only.
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(mock.patch.object(tqdm.tqdm, "__init__", bars))
+        for logger in map(logging.getLogger, ("lm_eval", "datasets")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def load(choice: Choice, shots: int | None = None) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """`tidegsa eval --tasks`: names, local files, own tasks and suites."""
 
 import json
+import logging
 import math
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +201,16 @@ def test_a_suites_means_need_all_its_tasks():
     del found["ruler_vt"]
     with pytest.raises(UserError, match="no mean without ruler_vt"):
         summarise("ruler", choices, found, Settings())
+
+
+def test_what_a_task_prints_or_warns_of_is_not_shown(capsys, recwarn):
+    logger = logging.getLogger("datasets.load")
+    before = logger.getEffectiveLevel()
+    with tasks.contained(Choice("piqa")):
+        print("chatter")
+        warnings.warn("a package is slow", stacklevel=1)
+        assert not logger.isEnabledFor(logging.WARNING)
+    assert capsys.readouterr() == ("", "") and not recwarn and logger.getEffectiveLevel() == before
 
 
 def test_ruler_reports_the_lengths_that_ran_and_no_others(subject, monkeypatch):
