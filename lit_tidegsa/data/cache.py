@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from lit_tidegsa.console import log, stderr
+from lit_tidegsa.console import log
 from lit_tidegsa.data import tasks
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.corpus import Corpus, CorpusWriter, write_task
 from lit_tidegsa.data.parts import bpe_sample, recut
+from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import SPLITS, Splitter
@@ -29,6 +29,7 @@ FORMAT = 1
 """Goes up whenever the same source and settings would give other tokens or other files."""
 BPE_SAMPLE_CHARACTERS = 100_000_000
 _CLOCK_TICK_SECONDS = 2
+_HASHED_AT_ONCE = 2**18
 
 
 def cache_folder() -> Path:
@@ -129,10 +130,7 @@ def _content_digest(files: list[Path]) -> str:
         with contextlib.suppress(OSError):
             if re.fullmatch(b"[0-9a-f]{16}", kept := memo.read_bytes()):
                 return kept.decode()
-        hashes = []
-        for path in files:
-            with path.open("rb") as file:
-                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+        hashes = _file_hashes(files, sum(stat.st_size for _, stat in stats))
     except OSError as error:
         raise UserError(f"{error.filename}: cannot be read: {error.strerror}") from None
     # A file that was just written can be edited again within the same tick of the file system's clock.
@@ -143,29 +141,37 @@ def _content_digest(files: list[Path]) -> str:
     return digest(hashes)
 
 
+def _file_hashes(files: list[Path], size: int) -> list[str]:
+    hashes, done = [], 0
+    with bar("Hashing the source", size) as show:
+        for path in files:
+            hashed = hashlib.sha256()
+            with path.open("rb") as file:
+                while block := file.read(_HASHED_AT_ONCE):
+                    hashed.update(block)
+                    show(done := done + len(block))
+            hashes.append(hashed.hexdigest())
+    return hashes
+
+
 def _tokenise(source: Source, config: DataConfig, folder: Path) -> None:
-    splitter, budget, tally = Splitter(source.open(), config.max_eval_bytes), config.token_budget, Tally()
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-        task = progress.add_task(f"Training {config.tokenizer}", total=None)
-        tokenizer = ready_made(config.tokenizer)
-        if tokenizer is None:
-            # No token is near 16 characters long on average, so a small budget needs no more text than that.
-            sample = min(BPE_SAMPLE_CHARACTERS, 16 * (budget or BPE_SAMPLE_CHARACTERS))
-            texts = bpe_sample(splitter.training_pieces(), sample, config.source)
+    with bar("Reading the source"):
+        splitter = Splitter(source.open(), config.max_eval_bytes)
+    budget, tally, tokenizer = config.token_budget, Tally(), ready_made(config.tokenizer)
+    if tokenizer is None:
+        # No token is near 16 characters long on average, so a small budget needs no more text than that.
+        sample = min(BPE_SAMPLE_CHARACTERS, 16 * (budget or BPE_SAMPLE_CHARACTERS))
+        texts = bpe_sample(splitter.training_pieces(), sample, config.source)
+        with bar(f"Training {config.tokenizer}"):
             tokenizer = train_bpe(vocabulary_size(config.tokenizer), texts)
-        size = sum(path.stat().st_size for path in source.files)
-        held_out, next_drawn = "", 0.0
-        with CorpusWriter(folder, tokenizer, budget) as writer:
-            for piece in recut(splitter.pieces(tally, writer.budget_spent, folder), tokenizer, config.source):
-                writer.add(piece)
-                if piece.split != "train" and len(held_out) < ROUND_TRIP_CHARACTERS:
-                    held_out += piece.text[:ROUND_TRIP_CHARACTERS]
-                if time.monotonic() >= next_drawn:
-                    next_drawn, documents = time.monotonic() + 0.1, f"Tokenising: {writer.documents:,} documents"
-                    shares = tally.bytes_read / size if size else 0, writer.tokens["train"] / budget if budget else 0
-                    progress.update(task, description=documents, completed=max(shares), total=1)
-            corpus = writer.finish(tally.skipped.total())
+    size, held_out = source.size, ""
+    with bar("Tokenising", 1) as show, CorpusWriter(folder, tokenizer, budget) as writer:
+        for piece in recut(splitter.pieces(tally, writer.budget_spent, folder), tokenizer, config.source):
+            writer.add(piece)
+            if piece.split != "train" and len(held_out) < ROUND_TRIP_CHARACTERS:
+                held_out += piece.text[:ROUND_TRIP_CHARACTERS]
+            show(max(tally.bytes_read / size if size else 0, writer.tokens["train"] / budget if budget else 0))
+        corpus = writer.finish(tally.skipped.total())
 
     tally.report()
     if tokenizer.loses(held_out):

@@ -40,6 +40,11 @@ class Source:
     open: Callable[[], dict[str, Documents]]
     """The source's own splits: always `train`, and `val` and `test` if it has them. It may use the network."""
 
+    @property
+    def size(self) -> int:
+        """The bytes of its files; 0 for a data set on the hub."""
+        return sum(path.stat().st_size for path in self.files)
+
 
 def find_source(config: DataConfig) -> Source:
     """Locate a source without reading it."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.nn.decoder import Decoder
@@ -80,7 +81,7 @@ def generate(
     new: list[list[int]] = [[] for _ in rows]
     # Prompts of like length share a batch. The longest go first, so that a lack of memory shows at once.
     order = sorted(range(len(rows)), key=lambda index: -len(rows[index])) if max_new_tokens else []
-    with torch.inference_mode():
+    with torch.inference_mode(), bar("Generating", len(order) * max_new_tokens) as show:
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
             generators, going = [sampling.generator(index) for index in batch], set(batch)
@@ -93,6 +94,7 @@ def generate(
                         new[index].append(token)
                         if (stop and stop(index, new[index])) or token == end or len(new[index]) == max_new_tokens:
                             going.remove(index)
+                show(start * max_new_tokens + len(batch) * max(len(new[index]) for index in batch))
     return new
 
 

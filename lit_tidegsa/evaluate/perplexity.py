@@ -20,8 +20,9 @@ from lit_tidegsa.data.cache import prepare
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.documents import Document, stretches
 from lit_tidegsa.data.parts import recut
+from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.readers import Tally, stream_documents
-from lit_tidegsa.data.sources import find_source
+from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import Piece
 from lit_tidegsa.data.tokenizer import ROUND_TRIP_CHARACTERS, Tokenizer
 from lit_tidegsa.errors import SettingError, UserError
@@ -59,16 +60,21 @@ def read_text(
     opening = tuple(one for one in opening_of(subject) if one != tokenizer.end_of_text)
     try:
         config = DataConfig(source, text_column=column or "text", text_unit=unit or "file")
-        parts = _parts(_pieces(_documents(config, tally), max_bytes), tokenizer, source)
-        while batch := list(itertools.islice(parts, _PARTS_AT_ONCE)):
-            pieces: list[Any] = []
-            for (text, ends), encoded in zip(batch, tokenizer.encode([text for text, _ in batch]), strict=True):
-                pieces += [opening * starts, encoded, [tokenizer.end_of_text] * ends]
-                starts = ends
-                size += len(raw := text.encode())
-                hashed.update(raw + b"\xff" * ends)
-                sample += text[: ROUND_TRIP_CHARACTERS - len(sample)]
-            ids.append(np.concatenate([np.asarray(piece, np.int32) for piece in pieces]))
+        if config.task_name:
+            raise UserError(f"{source} is not text; use --tasks {config.task_name}")
+        found = find_source(config)
+        parts, stored = _parts(_pieces(_documents(found, config, tally), max_bytes), tokenizer, source), found.size
+        with bar(f"Tokenising {source}", 1 if stored or max_bytes else None) as show:
+            while batch := list(itertools.islice(parts, _PARTS_AT_ONCE)):
+                pieces: list[Any] = []
+                for (text, ends), encoded in zip(batch, tokenizer.encode([text for text, _ in batch]), strict=True):
+                    pieces += [opening * starts, encoded, [tokenizer.end_of_text] * ends]
+                    starts = ends
+                    size += len(raw := text.encode())
+                    hashed.update(raw + b"\xff" * ends)
+                    sample += text[: ROUND_TRIP_CHARACTERS - len(sample)]
+                ids.append(np.concatenate([np.asarray(piece, np.int32) for piece in pieces]))
+                show(max(tally.bytes_read / stored if stored else 0, size / max_bytes if max_bytes else 0))
     except UserError as error:
         problem = f"--text: {error.problem}" if isinstance(error, SettingError) else str(error)
         raise UserError(problem.replace("data.text_", "--text-")) from None
@@ -132,10 +138,7 @@ def measure(subject: Subject, text: Text, context: int | None = None, batch_toke
     )
 
 
-def _documents(config: DataConfig, tally: Tally) -> Iterator[Document]:
-    if config.task_name:
-        raise UserError(f"{config.source} is not text; use --tasks {config.task_name}")
-    source = find_source(config)
+def _documents(source: Source, config: DataConfig, tally: Tally) -> Iterator[Document]:
     if config.source.startswith(("hf:", "builtin:")):
         splits = source.open()
         split = next(split for split in ("test", "val", "train") if split in splits)

@@ -1,19 +1,17 @@
 """The loss of given tokens, in windows that fit a model's context and batches that fit in memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from lit_tidegsa.console import printable, stderr
 from lit_tidegsa.data.batches import IGNORE, stacked
+from lit_tidegsa.data.progress import tracked
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.nn.loss import score
 
 BATCH_TOKENS = 4096
-T = TypeVar("T")
 
 
 class Window(NamedTuple):
@@ -55,10 +53,3 @@ def by_length(lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:
             batches.append([])
         batches[-1].append(index)
     return batches
-
-
-def tracked(batches: Sequence[T], label: str) -> Iterable[T]:
-    """With a progress bar, on a terminal."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-        yield from progress.track(batches, description=printable(label))

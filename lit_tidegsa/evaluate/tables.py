@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_tidegsa.data.progress import tracked
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.nn.costs import Cost
 from lit_tidegsa.nn.decoder import Decoder
@@ -110,7 +111,7 @@ def packed(model: Decoder, form: str) -> Iterator[Decoder]:
     tables, weight = _tables(model), model.norm.weight
     before = list(tables)
     try:
-        for index, table in enumerate(before):
+        for index, table in enumerate(tracked(before, "Packing the tables")):
             if not all(tensor.isfinite().all() for tensor in table.state_dict().values()):
                 raise UserError(f"table {index} holds numbers that are not finite, so it cannot be packed")
             with torch.inference_mode(False), torch.no_grad():

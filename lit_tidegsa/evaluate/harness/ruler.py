@@ -1,11 +1,15 @@
 """RULER's items from lm-eval's generators, one length at a time and sized by the model's own tokenizer."""
 
+import contextlib
+import functools
 import importlib
+import io
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.harness.selection import Choice
@@ -35,7 +39,12 @@ def load(choice: Choice, tokenizer: Tokenizer, length: int) -> dict[str, Any]:
 
 def _function(path: str) -> Any:
     module, _, name = Path(path).name.partition(".")
-    return getattr(importlib.import_module(f"lm_eval.tasks.ruler.{module}"), name)
+    with bar("Loading RULER's generators"), contextlib.ExitStack() as stack:
+        if module == "niah_utils":
+            # It fetches NLTK's sentence splitter. Only the essays need that, and they say so if it is missing.
+            download = functools.partial(importlib.import_module("nltk").download, print_error_to=io.StringIO())
+            stack.enter_context(mock.patch("nltk.download", download))
+        return getattr(importlib.import_module(f"lm_eval.tasks.ruler.{module}"), name)
 
 
 def _generated(generator: Any, tokenizer: Tokenizer, length: int, name: str) -> list[dict[str, Any]]:

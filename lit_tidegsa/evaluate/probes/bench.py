@@ -2,13 +2,14 @@
 
 import copy
 import importlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from lit_tidegsa.data.progress import tracked
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.finding import Finding, NotApplicable, varied
@@ -23,6 +24,8 @@ from lit_tidegsa.nn.loss import score
 from lit_tidegsa.nn.tide import Banks, Injection
 from lit_tidegsa.train.scores import frequency_groups
 
+T = TypeVar("T")
+
 _TOKENS_A_PASS = 4096
 
 
@@ -35,12 +38,13 @@ class Bench:
         self.length = self.settings.length or subject.context
         self.text = Text(subject, self.settings)
         self.tokens = self.settings.tokens
+        self._name = ""
         self._sample: Sample | None = None
 
     def measure(self, name: str) -> Finding:
         """Raises `NotApplicable` if the model lacks what the probe is about."""
         probe = find_probe(name)
-        self.tokens, self._sample = self.settings.tokens or probe.tokens, None
+        self.tokens, self._name, self._sample = self.settings.tokens or probe.tokens, name, None
         result = self._run(probe)
         if self.other is not None and "against" in probe.reads:
             result = compared(result, self._twin(self.other)._run(probe), self.subject.name, self.other.name)
@@ -57,11 +61,15 @@ class Bench:
         self._sample = self.text.sample(length or self.length, self.tokens, whole)
         return self._sample
 
+    def tracked(self, items: Collection[T]) -> Iterator[T]:
+        """With a progress bar under the probe's name."""
+        return tracked(items, self._name)
+
     def passes(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """A few rows of each at a time, on the model's device."""
         rows = max(1, _TOKENS_A_PASS // tensors[0].shape[1])
-        for parts in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-            yield tuple(part.to(self.subject.device) for part in parts)
+        for start in self.tracked(range(0, len(tensors[0]), rows)):
+            yield tuple(tensor[start : start + rows].to(self.subject.device) for tensor in tensors)
 
     def nats(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Each target's loss, [windows, T], and 0 where none is scored."""

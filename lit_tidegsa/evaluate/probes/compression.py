@@ -27,7 +27,7 @@ def bits(bench: Bench) -> Result:
     trials, banks = _trials(bench), bench.banks()
     with tables_replaced(banks, [_HalfTable(weight) for weight in banks.plain_tables()]):
         trials.run("bits_16", form="bfloat16", bytes=table_bytes(bench.model))
-    for size in (8, 4):
+    for size in bench.tracked((8, 4)):
         _try(bench, trials, f"bits_{size}", f"{size}bit")
     bars = Panel(trials.rows[1:], "form", "increase", "tables", "rise in loss (nats)", kind="bars", error="error")
     caption = f"The tables are really packed, and their bytes include the scales. {ERRORS}"
@@ -37,7 +37,8 @@ def bits(bench: Bench) -> Result:
 def rank(bench: Bench) -> Result:
     trials, width = _trials(bench), bench.model.arch.bank_size
     rises = [
-        _try(bench, trials, f"cut_{cut}", f"rank:{-(-(100 - cut) * width // 100)}") | {"cut": cut} for cut in _CUTS
+        _try(bench, trials, f"cut_{cut}", f"rank:{-(-(100 - cut) * width // 100)}") | {"cut": cut}
+        for cut in bench.tracked(_CUTS)
     ]
     by_cut = Panel(rises, "cut", "ppl_increase_%", "rank removed (%)", "rise in perplexity (%)", from_zero=True)
     caption = (

@@ -22,7 +22,7 @@ def distance(bench: Bench) -> Result:
     if arch.bank_size != arch.d_model:
         raise NotApplicable("its banks and its embedding differ in width, so rows have no angle; see `neighbours`")
     ids, pairs, from_input = _ids(bench), torch.zeros(banks + 1, banks + 1, dtype=torch.float64), []
-    for some in ids.split(_AT_ONCE):
+    for some in bench.tracked(ids.split(_AT_ONCE)):
         unit = torch.stack([_directions(bench, table, some) for table in range(banks + 1)], 1)
         apart = (1 - unit @ unit.mT).clamp(min=0).cpu().double()
         pairs += apart.sum(0) / len(ids)
@@ -113,7 +113,7 @@ def _nearest(bench: Bench, queries: Tensor) -> Tensor:
     banks, ids, found = len(bench.banks(with_tables=True).tables), _ids(bench).to(bench.subject.device), []
     if len(ids) <= _NEIGHBOURS + 1:
         raise NotApplicable(f"the model knows only {len(ids)} tokens")
-    for table in range(banks + 1):
+    for table in bench.tracked(range(banks + 1)):
         candidates, places = _directions(bench, table, ids), []
         for some in queries.to(ids.device).split(_AT_ONCE):
             cosines = (_directions(bench, table, some) @ candidates.T).masked_fill(some[:, None] == ids, -torch.inf)

@@ -19,7 +19,7 @@ Swap = Callable[[Tensor], Tensor]
 def removal(bench: Bench) -> Result:
     injections, trials = bench.injections(), Trials(bench)
     rows = []
-    for layer, injection in injections.items():
+    for layer, injection in bench.tracked(injections.items()):
         with _silenced([injection]):
             rows.append(trials.run(f"layer_{layer}") | {"layer": layer})
     with _silenced(injections.values()):
@@ -35,7 +35,7 @@ def removal(bench: Bench) -> Result:
 def identity(bench: Bench) -> Result:
     bench.banks()
     trials = Trials(bench, wrong_share=0.0)
-    for name, swap in _swaps(bench).items():
+    for name, swap in bench.tracked(_swaps(bench).items()):
         wrong: list[Tensor] = []
         with _misled(bench, swap, wrong):
             row = trials.run(name, wrong_share=None)

@@ -95,7 +95,7 @@ def _decode(
     """The variants take turns at each step, so that whatever slows the machine slows them all."""
     model, banks, device, steps = bench.model, bench.banks(), decoded.device, decoded.shape[1]
     on_disk = [table for tables in variants.values() for table in tables]
-    for table in on_disk:
+    for table in bench.tracked(on_disk):
         for ids in warming.split(1024) if len(table.cached) and len(warming) else ():
             table(ids)
         table.hits, table.misses, table.ms = 0, 0, 0.0
@@ -105,7 +105,7 @@ def _decode(
 
     everyone: dict[str, Sequence[nn.Module]] = {"memory": list(banks.tables), **variants}
     seen: dict[str, list[tuple[float, ...]]] = {name: [] for name in everyone}
-    for step in range(steps):
+    for step in bench.tracked(range(steps)):
         if step % bench.length == 0:
             caches = {name: model.new_cache() for name in everyone}
         logits = {}

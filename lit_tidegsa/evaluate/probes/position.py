@@ -54,7 +54,7 @@ def position(bench: Bench) -> Result:
 def _windowed(bench: Bench, inputs: Tensor, targets: Tensor) -> list[Tensor]:
     """The nats of the targets beyond the training length, half a length at a time."""
     length, end, parts = bench.length, inputs.shape[1], []
-    for done in range(length, end, stride := max(1, length // 2)):
+    for done in bench.tracked(range(length, end, stride := max(1, length // 2))):
         stop = min(done + stride, end)
         wanted = targets[:, stop - length : stop].clone()
         wanted[:, : done - stop] = IGNORE

@@ -29,7 +29,7 @@ def decoding(bench: Bench) -> Result:
     caches = {length: model.new_cache() for length in _lengths(bench, bench.length // 4)}
     token = _ids(bench, batch, 1)
     rows: list[Row] = []
-    for length, cache in caches.items():
+    for length, cache in bench.tracked(caches.items()):
         prompt = _ids(bench, batch, length - 1)
         model.hidden(prompt, model.new_cache())  # A GPU compiles and tunes kernels for a shape that is new.
         start = now(device)
@@ -39,8 +39,8 @@ def decoding(bench: Bench) -> Result:
         held = sum(dict(_storages(list(cache.states.values()))).values())
         rows.append({"length": length, "prefill_ms": prefill, "cache_bytes": held})
     times: dict[int, list[float]] = {length: [] for length in caches}
-    for _ in range(_DECODED):  # In turn, so that whatever slows the machine slows every length.
-        for length, cache in caches.items():
+    for _ in bench.tracked(range(_DECODED)):
+        for length, cache in caches.items():  # In turn, so that whatever slows the machine slows every length.
             start = now(device)
             model(token, cache)
             times[length].append(now(device) - start)
@@ -69,7 +69,7 @@ def throughput(bench: Bench) -> Result:
     times: dict[int, list[float]] = {length: [] for length in batches}
     with torch.enable_grad():
         saved = {length: _saved_bytes(model, ids) for length, ids in batches.items()}
-        for _ in range(1 + _ROUNDS):
+        for _ in bench.tracked(range(1 + _ROUNDS)):
             for length, ids in batches.items():
                 start = now(device)
                 optimiser.zero_grad()

@@ -18,7 +18,7 @@ def updates(bench: Bench) -> Result:
     assert counts is not None
     batches = TrainingBatches(bench.text.corpus, subject.config.data, subject.config.seed_everything)
     touched = np.zeros(len(groups), np.int64)
-    for step in range(subject.step):
+    for step in bench.tracked(range(subject.step)):
         touched[batches.get(step).inputs.numpy()] += 1  # An id that repeats within a step adds 1 once.
 
     size, seen, f = subject.config.tokens_per_step, groups != UNSEEN, counts.double() / counts.sum()

@@ -9,6 +9,7 @@ import numpy as np
 
 from lit_tidegsa.console import log
 from lit_tidegsa.data import tasks
+from lit_tidegsa.data.progress import tracked
 from lit_tidegsa.data.task_config import READS
 from lit_tidegsa.errors import UserError, nearest
 from lit_tidegsa.evaluate.finding import Finding, NotApplicable, varied
@@ -16,7 +17,7 @@ from lit_tidegsa.evaluate.recall.figure import draw
 from lit_tidegsa.evaluate.recall.in_ids import InIds
 from lit_tidegsa.evaluate.recall.in_text import InText
 from lit_tidegsa.evaluate.recall.quiz import Cell, DoesNotFit, Form, Marks, mark
-from lit_tidegsa.evaluate.scoring import BATCH_TOKENS, tracked
+from lit_tidegsa.evaluate.scoring import BATCH_TOKENS
 from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.files import digest
 
@@ -117,8 +118,11 @@ def _mark_cells(
             left_out[cell] = f"{label} ({reason})"
             continue
         size, chance = max(1, batch_tokens // cell.length), form.chance(cell.pairs)
-        firsts = tracked(range(0, examples, size), f"{name}, {label}")
-        marks[cell] = Marks.pooled([mark(subject, quizzes[first : first + size], first, chance) for first in firsts])
+        batches = [
+            mark(subject, quizzes[first : first + size], first, chance)
+            for first in tracked(range(0, examples, size), f"{name}, {label}")
+        ]
+        marks[cell] = Marks.pooled(batches)
     return marks, left_out
 
 
