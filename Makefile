@@ -23,6 +23,9 @@ quickstart: install
 # The studies of docs/results.md. Stopped, it goes on where it was.
 results: install mlruns/sotu
 	$(SWEEP) sweeps/tide-controls.yaml --size sotu
+	$(SWEEP) sweeps/gsa2-controls.yaml --size sotu
+	$(SWEEP) sweeps/recall-mqar.yaml --size laptop
+	$(SWEEP) sweeps/recall-overwrite.yaml --size laptop
 	$(BIN)/python -m benchmarks.results --collect
 
 mlruns/sotu: | install

@@ -1,16 +1,23 @@
-"""The manual's links lead somewhere, and its studies and training commands are valid."""
+"""The manual's links lead somewhere, its commands and YAML are valid, and its results follow from their seeds."""
 
+import collections
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+from scipy import stats
 
 from benchmarks import results
+from lit_tidegsa import cli
+from lit_tidegsa.evaluate.probes import PROBES
 from lit_tidegsa.study.plan import make_plan
+from lit_tidegsa.study.slurm import read_cluster
 from lit_tidegsa.study.spec import read_study
 from lit_tidegsa.train.settings import parse_request
+from lit_tidegsa.yaml_io import parse_yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -27,32 +34,105 @@ def test_every_link_has_a_target():
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/studies.md"])
-def test_every_study_plans(page, tmp_path):
-    shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    (tmp_path / "sweeps").mkdir()
-    studies = re.findall(r"```yaml\n(.*?)```", PAGES[ROOT / page], re.DOTALL)
-    assert studies
-    for text in studies:
-        (tmp_path / "sweeps" / "study.yaml").write_text(text, encoding="utf-8")
-        plan = make_plan(read_study(tmp_path / "sweeps" / "study.yaml"))
-        assert len(plan.distinct_arms) == len(plan.arms) > 1
+def blocks(*languages):
+    """Each fenced block, with the name of its page."""
+    pattern = rf"```(?:{'|'.join(languages)})\n(.*?)```"
+    return [(page.name, block) for page, text in PAGES.items() for block in re.findall(pattern, text, re.DOTALL)]
+
+
+def commands():
+    """The words of each command in a shell block, and of each in the prose that names a file."""
+    lines = [line for _, block in blocks("sh", "bash") for line in block.replace("\\\n", " ").splitlines()]
+    lines += re.findall(r"`((?:tidegsa|lightning) [^`]*\.yaml[^`]*)`", "".join(PAGES.values()))
+    return [words for line in lines if (words := shlex.split(line.replace("[--json]", "--json"), comments=True))]
+
+
+@pytest.fixture
+def followed(tmp_path, monkeypatch):
+    """A folder with the shipped files, and those that the pages tell the reader to save."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert cli.main(["init"]) == 0
+    saved = re.findall(r"[Ss]ave this as `(.*?)`:\n\n```\w+\n(.*?)```", "".join(PAGES.values()), re.DOTALL)
+    assert len(saved) >= 3
+    for name, content in saved:
+        Path(name).write_text(content, encoding="utf-8")
+    shutil.copy("configs/tiny.yaml", "X.yaml")
+    Path("STUDY.yaml").write_text("arms: {dense: {}}")
+    yield
+    sys.modules.pop("my_mixers", None)
+
+
+def test_every_yaml_block_is_a_study_a_config_or_a_cluster(followed):
+    kinds = collections.Counter()
+    for page, text in blocks("yaml"):
+        path, keys = Path("sweeps/block.yaml"), parse_yaml(text, page).keys()
+        path.write_text(text, encoding="utf-8")
+        if "arms" in keys:
+            plan = make_plan(read_study(path))
+            assert len(plan.distinct_arms) == len(plan.arms) > 1, page
+            kinds["study"] += 1
+        elif "jobs" in keys:
+            assert read_cluster(path).jobs > 1
+            kinds["cluster"] += 1
+        elif "doc_to_text" not in keys:  # The tests of the harness run that one.
+            assert parse_request(["--config", str(path)]).settings.config().tokens > 0
+            kinds["config"] += 1
+    assert kinds["study"] >= 5 and kinds["config"] >= 4 and kinds["cluster"]
+
+
+def test_every_command_parses_and_names_files_that_exist(followed):
+    seen, targets = set(), re.findall(r"^([\w/]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for words in commands():
+        starts = [index for index, word in enumerate(words) if word in ("lightning", "tidegsa", "lit_tidegsa")]
+        if words[0] == "make":
+            assert words[1] in targets
+        elif "python" in words:
+            assert (ROOT / f"{words[words.index('-m') + 1].replace('.', '/')}.py").exists(), words
+        elif not starts:
+            assert words[0] in ("pip", "export", "mkdir"), words
+        else:
+            command, *arguments = words[starts[0] + 1 :]
+            seen.add(command)
+            if command in ("fit", "test", "prepare"):
+                assert parse_request([one for one in arguments if one != "--json"]).settings.config().tokens > 0
+            elif hasattr(options := cli._parser().parse_args([command, *arguments]), "study"):
+                assert all(read_study(options.study, size).spec.arms for size in options.size or [None])
+            elif command == "probe":
+                assert set(options.names or ()) <= PROBES.keys()
+    assert seen >= {"fit", "init", "prepare", "plan", "sweep", "status", "report", "ui", "eval", "probe", "export"}
+
+
+def test_the_first_study_has_the_runs_and_tokens_that_its_page_says(followed):
+    plan, text = make_plan(read_study(Path("sweeps/mine.yaml"))), PAGES[ROOT / "docs/first-study.md"]
+    assert f"the {plan.runs} runs" in text and f"= {plan.arms['dense'].config.tokens:,} of them" in text
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\| \[.*\]\(docs/(.*)\) \|", PAGES[ROOT / "README.md"])
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
 
 
 def test_the_tables_of_results_follow_from_the_seeds():
-    rows, text = results.read_rows(), PAGES[results.PAGE]
+    rows, makefile = results.read_rows(), (ROOT / "Makefile").read_text()
+    assert {row["study"] for row in rows} == {study.label for study in results.STUDIES}
     for study in results.STUDIES:
-        plan = make_plan(read_study(ROOT / f"sweeps/{study.name}.yaml", study.size))
-        assert (study.baseline, study.margin) == (plan.baseline, plan.study.spec.margin)
+        arms, spec = study.plan.arms, study.plan.study.spec
         for metric in study.metrics:
             seeds = {arm: list(map(int, values)) for arm, values in results.values_of(study, metric, rows).items()}
-            assert seeds == {arm: list(plan.study.spec.seeds) for arm in plan.arms}
-        assert results.table(study, rows) in text
+            assert seeds == {arm: list(spec.seeds) for arm in arms}
+        for row in (row for row in rows if row["study"] == study.label):
+            assert int(row["params"]) == arms[row["arm"]].costs["params"]
+            assert float(row["lr"]) in spec.tune.space[results.RATE].choices
+        assert results.table(study, rows) in PAGES[results.PAGE]
+        assert f"sweeps/{study.name}.yaml --size {study.size}\n" in makefile
 
 
-def test_every_fit_command_parses(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    commands = [line for text in PAGES.values() for line in re.findall(r"^lightning fit (.*)", text, re.MULTILINE)]
-    assert len(commands) > 3
-    for command in commands:
-        assert parse_request(shlex.split(command, comments=True)).settings.config().tokens > 0
+def test_the_published_intervals_are_scipys():
+    rows = results.read_rows()
+    for study in results.STUDIES:
+        metric = study.plan.study.spec.metric
+        values = {arm: list(seeds.values()) for arm, seeds in results.values_of(study, metric, rows).items()}
+        for arm, against in study.plan.pairs:
+            low, high = stats.ttest_rel(values[arm], values[against]).confidence_interval()
+            assert f"[{low:+.3f}, {high:+.3f}]" in PAGES[results.PAGE], (arm, against)
