@@ -53,3 +53,8 @@ def without_passwords(text: str) -> str:
 def printable(text: str) -> str:
     """With each line break, terminal escape or other control character spelt out."""
     return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
+
+
+def inert(cell: object) -> object:
+    """For a CSV file. A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r\n]", cell) else cell

@@ -17,13 +17,13 @@ from lit_tidegsa.data import tasks
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.corpus import Corpus, CorpusWriter, write_task
 from lit_tidegsa.data.parts import bpe_sample, recut
-from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import SPLITS, Splitter
 from lit_tidegsa.data.tokenizer import ROUND_TRIP_CHARACTERS, ready_made, train_bpe, vocabulary_size
 from lit_tidegsa.errors import SettingError, UserError
 from lit_tidegsa.files import digest
+from lit_tidegsa.progress import bar
 
 FORMAT = 1
 """Goes up whenever the same source and settings would give other tokens or other files."""

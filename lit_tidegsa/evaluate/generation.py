@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.progress import bar
 
 PREFILL = 512
 """Prompt tokens a pass, so that a recurrent model's memory does not grow with its prompts either."""

@@ -20,7 +20,6 @@ from lit_tidegsa.data.cache import prepare
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.documents import Document, stretches
 from lit_tidegsa.data.parts import recut
-from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.readers import Tally, stream_documents
 from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import Piece
@@ -29,6 +28,7 @@ from lit_tidegsa.errors import SettingError, UserError
 from lit_tidegsa.evaluate.finding import Finding, varied
 from lit_tidegsa.evaluate.scoring import BATCH_TOKENS, Window, opening_of, scored_windows
 from lit_tidegsa.evaluate.subject import Subject
+from lit_tidegsa.progress import bar
 
 _PARTS_AT_ONCE = 256
 

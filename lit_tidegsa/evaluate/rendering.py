@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lit_tidegsa.canvas import house_style
-from lit_tidegsa.console import plain_table, printable
+from lit_tidegsa.console import inert, plain_table, printable
 from lit_tidegsa.evaluate.finding import Finding
 
 Cell = str | int | float | None
@@ -58,11 +58,6 @@ def files_of(finding: Finding) -> dict[str, bytes]:
                 figure.set_layout_engine(None)  # Otherwise each file costs another layout.
                 files[extension] = drawn.getvalue()
     return files
-
-
-def inert(value: Cell) -> Cell:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r\n]", value) else value
 
 
 def _columns(rows: list[dict[str, Cell]]) -> list[str]:

@@ -95,7 +95,7 @@ def test_eval_repeats_fits_test_scores_and_logs_to_its_run(project, monkeypatch)
     project.write("own/test/part.jsonl", '{"text": "changed"}')
     for arguments, said in {
         (): "has changed",
-        ("--tasks", "piqa"): "lit_tidegsa[eval]",
+        ("--tasks", "piqa"): "`eval` extra",
         ("--text", files[0], "absent.txt"): "absent.txt",
         ("--text", "empty.txt"): "no text",
         ("--text", files[0], "--limit", 5): "--max-bytes",

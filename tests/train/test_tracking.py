@@ -114,6 +114,7 @@ def test_the_ui_serves_the_store_and_takes_a_run_as_a_server(project, monkeypatc
             one.laddr.ip for process in processes for one in process.net_connections() if one.status == "LISTEN"
         }
         assert listening == {"127.0.0.1"} and len(processes) <= 3
+        assert "Warning" not in server.log.read_text()
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         remote = project.fit()

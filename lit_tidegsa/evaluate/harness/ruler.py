@@ -9,11 +9,11 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from lit_tidegsa.data.progress import bar
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.harness.selection import Choice
 from lit_tidegsa.evaluate.harness.tasks import config_of, on_rows
+from lit_tidegsa.progress import bar
 
 
 class _DoesNotFit(Exception):

@@ -8,7 +8,7 @@ from pathlib import Path
 from lit_tidegsa.errors import UserError, nearest
 from lit_tidegsa.evaluate.harness.suites import SUITES
 
-INSTALL = "pip install 'lit_tidegsa[eval]'"
+INSTALL = "install this package's `eval` extra"
 
 
 @dataclass(frozen=True)

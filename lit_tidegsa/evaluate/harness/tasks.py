@@ -135,7 +135,7 @@ def chance(name: str, task: Any, limit: int | None) -> float | None:
 
 def _remedy(choice: Choice, error: Exception) -> str:
     if isinstance(error, ImportError):
-        return f"The suites' packages come with {INSTALL}"
+        return f"For the suites' packages, {INSTALL}"
     if choice.rows:
         return f"Check that {choice.rows} has the columns that the task reads"
     if choice.definition:

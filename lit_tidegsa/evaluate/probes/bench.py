@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lit_tidegsa.data.progress import tracked
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.errors import UserError
 from lit_tidegsa.evaluate.finding import Finding, NotApplicable, varied
@@ -22,6 +21,7 @@ from lit_tidegsa.files import digest
 from lit_tidegsa.nn.decoder import Block
 from lit_tidegsa.nn.loss import score
 from lit_tidegsa.nn.tide import Banks, Injection
+from lit_tidegsa.progress import tracked
 from lit_tidegsa.train.scores import frequency_groups
 
 T = TypeVar("T")

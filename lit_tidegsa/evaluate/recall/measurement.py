@@ -9,7 +9,6 @@ import numpy as np
 
 from lit_tidegsa.console import log
 from lit_tidegsa.data import tasks
-from lit_tidegsa.data.progress import tracked
 from lit_tidegsa.data.task_config import READS
 from lit_tidegsa.errors import UserError, nearest
 from lit_tidegsa.evaluate.finding import Finding, NotApplicable, varied
@@ -20,6 +19,7 @@ from lit_tidegsa.evaluate.recall.quiz import Cell, DoesNotFit, Form, Marks, mark
 from lit_tidegsa.evaluate.scoring import BATCH_TOKENS
 from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.files import digest
+from lit_tidegsa.progress import tracked
 
 TASKS = tuple(READS)
 

@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+from lit_tidegsa.console import inert
 from lit_tidegsa.study.report.tables import Table
 
 _LATEX = str.maketrans(
@@ -75,7 +76,4 @@ def _markdown_text(text: str) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    if isinstance(value, str):
-        return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r\n]", value) else value
-    return json.dumps(value) if isinstance(value, list | tuple | dict) else value
+    return json.dumps(value) if isinstance(value, list | tuple | dict) else inert(value)
