@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Self
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from lit_tidegsa.console import log, printable, stderr
 from lit_tidegsa.errors import nearest
@@ -21,19 +21,19 @@ class SweepProgress:
 
     def __init__(self, jobs: Jobs) -> None:
         self.jobs, self.total = jobs, jobs.plan.runs
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         self._bar = Progress(
-            *columns,
+            BarColumn(),
+            MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
             console=stderr,
             transient=True,
             disable=not stderr.is_terminal,
-            speed_estimate_period=1e9,
         )
 
     def __enter__(self) -> Self:
         self._done_before = self._done_last = self._done()
         self._began = self._estimated = time.monotonic()
+        self._due: float | None = None
         log.info(f"{self.jobs.plan.study.title}: {self._done_before} of {self.total} runs are done")
         self._task = self._bar.add_task("", total=self.total, completed=self._done_before)
         self._bar.start()
@@ -44,13 +44,16 @@ class SweepProgress:
 
     def update(self, running: Iterable[Job]) -> None:
         done, now = self._done(), time.monotonic()
-        self._bar.update(self._task, completed=done, description=", ".join(printable(job.name) for job in running))
-        due = self._bar.disable and now - self._estimated >= _SECONDS_BETWEEN_ESTIMATES
-        if due and max(self._done_before, self._done_last) < done < self.total:
-            left = (now - self._began) / (done - self._done_before) * (self.total - done)
-            log.info(f"About {duration(left)} left, at the pace so far")
-            self._estimated = now
+        if max(self._done_before, self._done_last) < done < self.total:
+            # From the start, since parallel runs end together: rich would take the gap between two for the pace.
+            self._due = now + (now - self._began) / (done - self._done_before) * (self.total - done)
+            if self._bar.disable and now - self._estimated >= _SECONDS_BETWEEN_ESTIMATES:
+                log.info(f"About {duration(self._due - now)} left, at the pace so far")
+                self._estimated = now
         self._done_last = done
+        left = f"about {duration(self._due - now)} left  " if self._due and self._due > now else ""
+        names = ", ".join(printable(job.name) for job in running)
+        self._bar.update(self._task, completed=done, description=left + names)
 
     def announce(self, job: Job, where: str, measurement: Measurement | None = None) -> None:
         """How a job's training, or one of its measurements, ended. `where` points to more about a failure."""
