@@ -23,6 +23,7 @@ quickstart: install
 # The studies of docs/results.md. Stopped, it goes on where it was.
 results: install mlruns/sotu
 	$(SWEEP) sweeps/tide-controls.yaml --size sotu
+	$(SWEEP) sweeps/tide-controls.yaml --size sotu-long
 	$(SWEEP) sweeps/gsa2-controls.yaml --size sotu
 	$(SWEEP) sweeps/recall-mqar.yaml --size laptop
 	$(SWEEP) sweeps/recall-overwrite.yaml --size laptop

@@ -47,7 +47,11 @@ class Study:
 
 
 _TOKENS = {"test/loss": "all tokens", "test/loss_rare": "rare tokens"}
-TEXT = [Study("tide-controls", "sotu", _TOKENS), Study("gsa2-controls", "sotu", {"test/loss": "all tokens"})]
+TEXT = [
+    Study("tide-controls", "sotu", _TOKENS),
+    Study("tide-controls", "sotu-long", _TOKENS),
+    Study("gsa2-controls", "sotu", {"test/loss": "all tokens"}),
+]
 RECALL = [
     Study("recall-mqar", "laptop", {"test/accuracy": "MQAR"}),
     Study("recall-overwrite", "laptop", {"test/accuracy": "overwrite"}),

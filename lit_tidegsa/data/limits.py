@@ -1,4 +1,4 @@
-"""How much of a source is ever held in memory, and the refusals past that. docs/limits.md states each figure."""
+"""How much of a source is ever held in memory, and the refusals past that. docs/data.md states each figure."""
 
 from lit_tidegsa.errors import UserError
 
