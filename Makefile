@@ -25,8 +25,8 @@ results: install mlruns/sotu
 	$(SWEEP) sweeps/tide-controls.yaml --size sotu
 	$(SWEEP) sweeps/tide-controls.yaml --size sotu-long
 	$(SWEEP) sweeps/gsa2-controls.yaml --size sotu
-	$(SWEEP) sweeps/recall-mqar.yaml --size laptop
-	$(SWEEP) sweeps/recall-overwrite.yaml --size laptop
+	$(SWEEP) sweeps/recall-mqar.yaml --size key-arms
+	$(SWEEP) sweeps/recall-overwrite.yaml --size key-arms
 	$(BIN)/python -m benchmarks.results --collect
 
 mlruns/sotu: | install

@@ -53,8 +53,8 @@ TEXT = [
     Study("gsa2-controls", "sotu", {"test/loss": "all tokens"}),
 ]
 RECALL = [
-    Study("recall-mqar", "laptop", {"test/accuracy": "MQAR"}),
-    Study("recall-overwrite", "laptop", {"test/accuracy": "overwrite"}),
+    Study("recall-mqar", "key-arms", {"test/accuracy": "MQAR"}),
+    Study("recall-overwrite", "key-arms", {"test/accuracy": "overwrite"}),
 ]
 STUDIES = TEXT + RECALL
 

@@ -12,14 +12,22 @@ arms:
   gsa2: {}
   key-coupled: {set: {model.arch.gsa2.key_gates: coupled}}
   value-coupled: {set: {model.arch.gsa2.value_gates: coupled}}
-  both-coupled: {set: {model.arch.gsa2.key_gates: coupled, model.arch.gsa2.value_gates: coupled}}
+  both-coupled: &coupled {set: {model.arch.gsa2.key_gates: coupled, model.arch.gsa2.value_gates: coupled}}
   activation: {grid: {model.arch.gsa2.activation: [softmax, identity]}}
   # The key scale leaves softmax nearly uniform, so this arm tells the activation from the scale.
-  softmax-unscaled: {set: {model.arch.gsa2.activation: softmax, model.arch.gsa2.scaling: none}}
+  softmax-unscaled: &unscaled {set: {model.arch.gsa2.activation: softmax, model.arch.gsa2.scaling: none}}
   slots: {grid: {model.arch.gsa2.slots: [4, 8, 32]}}
-  fast-decay: {set: {model.arch.gsa2.key_decay_init: fast}}
+  fast-decay: &fast {set: {model.arch.gsa2.key_decay_init: fast}}
 sizes:
   laptop: {}
+  key-arms:   # the laptop size, with the largest change on each axis
+    arms:
+      gsa2: {}
+      both-coupled: *coupled
+      activation: {grid: {model.arch.gsa2.activation: [softmax]}}
+      softmax-unscaled: *unscaled
+      slots: {grid: {model.arch.gsa2.slots: [4]}}
+      fast-decay: *fast
   gpu:
     data.seq_len: 256
     data.batch_size: 256

@@ -143,9 +143,9 @@ def test_a_study_opens_with_a_tuned_laptop_size_and_keeps_its_arms_at_every_size
     assert all(arm.config.data.source == "builtin:python" or arm.config.data.task_name for arm in first.arms.values())
     assert others
     for plan in (first, *others):
-        # A longer budget repeats only the key arms.
+        # These sizes run only the key arms.
         assert plan.arms.keys() == first.arms.keys() or (
-            plan.study.size.endswith("-long") and plan.arms.keys() < first.arms.keys()
+            plan.study.size in ("sotu-long", "key-arms") and plan.arms.keys() < first.arms.keys()
         )
         rates = plan.study.spec.tune.space["model.optim.lr"].extremes
         assert min(rates) < plan.arms[plan.baseline].config.model.optim.lr < max(rates)
