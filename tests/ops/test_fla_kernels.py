@@ -77,5 +77,5 @@ def test_other_sizes_are_refused(rule, device):
 
 def test_without_the_extra_the_error_says_how_to_get_it(rule, monkeypatch):
     monkeypatch.setitem(sys.modules, "fla", None)
-    with pytest.raises(UserError, match=r"pip install 'lit_tidegsa\[fla\]'"):
+    with pytest.raises(UserError, match="this package's `fla` extra"):
         rule(**sized(rule, 5), backend="fla")
