@@ -7,7 +7,6 @@ import argparse
 import csv
 import functools
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -124,7 +123,8 @@ def page(rows: list[Row]) -> str:
     """docs/results.md, with each study's table between its two marks."""
     text = PAGE.read_text(encoding="utf-8")
     for study in STUDIES:
-        text = re.sub(rf"(?s)(?<=<!-- {study.label} -->\n).*?(?=<!-- end -->)", f"\n{table(study, rows)}\n", text)
+        before, rest = text.split(start := f"<!-- {study.label} -->\n")
+        text = f"{before}{start}\n{table(study, rows)}\n{rest[rest.index('<!-- end -->') :]}"
     return text
 
 
@@ -143,7 +143,7 @@ def draw_differences(study: Study, rows: list[Row]) -> Figure:
         axes.set_yticks(range(len(arms)), arms)
         axes.set(title=title if len(study.metrics) > 1 else "", xlabel=f"test loss less {against}'s, in nats")
         axes.grid(axis="x")
-    panels[0].invert_yaxis()
+    panels[0].set_ylim(len(arms) - 0.4, -0.4)
     keys = [(canvas.key(linestyle="-", **_MEAN), "mean and 95% interval"), (canvas.key(**_DOT), "one seed")]
     canvas.legend(figure, keys)
     return figure

@@ -128,6 +128,14 @@ def test_the_tables_of_results_follow_from_the_seeds():
         assert f"sweeps/{study.name}.yaml --size {study.size}\n" in makefile
 
 
+def test_empty_marks_are_filled_and_the_prose_is_kept(tmp_path, monkeypatch):
+    whole = PAGES[results.PAGE]
+    (emptied := tmp_path / "results.md").write_text(re.sub(r"(?<=-->\n)\n(\|.*\n)+\n", "", whole), encoding="utf-8")
+    monkeypatch.setattr(results, "PAGE", emptied)
+    assert "tuned rate" not in emptied.read_text(encoding="utf-8")
+    assert results.page(results.read_rows()) == whole
+
+
 def test_the_published_intervals_are_scipys():
     rows = results.read_rows()
     for study in results.STUDIES:
