@@ -130,7 +130,8 @@ def test_the_tables_of_results_follow_from_the_seeds():
 
 def test_empty_marks_are_filled_and_the_prose_is_kept(tmp_path, monkeypatch):
     whole = PAGES[results.PAGE]
-    (emptied := tmp_path / "results.md").write_text(re.sub(r"(?<=-->\n)\n(\|.*\n)+\n", "", whole), encoding="utf-8")
+    emptied = tmp_path / "results.md"
+    emptied.write_text(re.sub(r"\n(\|.*\n)+\n(?=<!-- end)", "", whole), encoding="utf-8")
     monkeypatch.setattr(results, "PAGE", emptied)
     assert "tuned rate" not in emptied.read_text(encoding="utf-8")
     assert results.page(results.read_rows()) == whole
