@@ -9,7 +9,7 @@ baseline: tide
 arms: &arms
   tide: {}
   dense: &dense {set: {model.arch.tide.banks: 0}}
-  access-only: {set: {model.arch.tide.banks: 1, model.arch.tide.tables: input}}
+  access-only: &access {set: {model.arch.tide.banks: 1, model.arch.tide.tables: input}}
   capacity-only: {set: {model.arch.tide.layers: [0]}}
   one-big-table:
     set: {model.arch.tide.banks: 1}
@@ -30,7 +30,7 @@ sizes:
     base: ../configs/tide/sotu-k4.yaml
     trainer.max_steps: 960
     tune: *sotu-rates
-    arms: {tide: {}, dense: *dense, normalised-input: *normalised}
+    arms: {tide: {}, dense: *dense, access-only: *access, normalised-input: *normalised}
   paper:
     base: ../configs/tide/1b-k8.yaml
     margin: 0.005
