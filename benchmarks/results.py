@@ -103,7 +103,8 @@ def table(study: Study, rows: list[Row]) -> str:
         columns["state"] = [f"{arm.costs['state_size']:,}" for arm in arms.values()]
     columns["tuned rate"] = [f"{rates[name]:g}{'†' * (rates[name] in (min(tried), max(tried)))}" for name in arms]
     for metric, title in study.metrics.items():
-        values = [values_of(study, metric, rows)[name].values() for name in arms]
+        by_arm = values_of(study, metric, rows)
+        values = [by_arm[name].values() for name in arms]
         if study in RECALL:
             columns["accuracy on each seed"] = [" ".join(f"{x:.2f}" for x in seeds) for seeds in values]
         columns["mean" if study in RECALL else f"loss, {title}"] = [f"{statistics.fmean(x):.3f}" for x in values]
