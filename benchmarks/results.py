@@ -119,7 +119,7 @@ def table(study: Study, rows: list[Row]) -> str:
             columns["accuracy on each seed"] = [" ".join(f"{x:.2f}" for x in seeds) for seeds in values]
         columns["mean" if study in RECALL else f"loss, {title}"] = [f"{statistics.fmean(x):.3f}" for x in values]
         for against, comparisons in compared(study, metric, rows).items():
-            heading = f"less `{against}`" + (f", {title}" if len(study.metrics) > 1 else "")
+            heading = f"minus `{against}`" + (f", {title}" if len(study.metrics) > 1 else "")
             heading += "" if metric == study.plan.study.spec.metric else " (exploratory)"
             columns[heading] = [_gap(comparisons[name][1]) if name in comparisons else "" for name in arms]
     rule = ["---" if heading.startswith(("arm", "less")) else "--:" for heading in columns]
@@ -153,7 +153,7 @@ def draw_differences(study: Study, rows: list[Row]) -> Figure:
             axes.errorbar(finding.diff, place, xerr=finding.ci[1] - finding.diff, markersize=4, **_MEAN)
         axes.axvline(0, color=canvas.INK, linewidth=0.7)
         axes.set_yticks(range(len(arms)), arms)
-        axes.set(title=title if len(study.metrics) > 1 else "", xlabel=f"test loss less {against}'s, in nats")
+        axes.set(title=title if len(study.metrics) > 1 else "", xlabel=f"test loss minus {against}'s, in nats")
         axes.grid(axis="x")
     panels[0].set_ylim(len(arms) - 0.4, -0.4)
     keys = [(canvas.key(linestyle="-", **_MEAN), "mean and 95% interval"), (canvas.key(**_DOT), "one seed")]

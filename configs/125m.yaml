@@ -1,4 +1,4 @@
-# A dense Transformer for one GPU, on 20 tokens of FineWeb-Edu a parameter. It is from neither paper.
+# A dense Transformer for one GPU, trained on 20 tokens of FineWeb-Edu per parameter. It is from neither paper.
 # Add --model.arch.tide.banks=8 for TIDE, or "--model.arch.mixers=[gsa2]" for GSA2.
 model:
   compile: true

@@ -1,4 +1,4 @@
-# A Transformer of GPT-2's size on modded-nanogpt's FineWeb shards, whose public target is a validation loss of 3.28.
+# A Transformer with GPT-2's width and depth on modded-nanogpt's FineWeb shards. That project's target loss is 3.28.
 # We have not run it. docs/recipes.md says how to fetch the shards and how to read the result.
 model:
   compile: true

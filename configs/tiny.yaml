@@ -1,4 +1,4 @@
-# The laptop size: a dense Transformer that trains in under a minute on one core, on text that needs no download.
+# A dense Transformer that is small enough for one CPU core, on text that needs no download.
 model:
   arch:
     d_model: 64

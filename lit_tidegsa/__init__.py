@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lit_tidegsa.train.module import LanguageModel
     from lit_tidegsa.train.text_data import TextData
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["LanguageModel", "TextData", "build", "load", "results"]
 
 # The imports are inside the functions so that `tidegsa --help` does not wait for torch.

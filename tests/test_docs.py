@@ -118,7 +118,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_tables_of_results_follow_from_the_seeds():
-    rows, makefile = results.read_rows(), (ROOT / "Makefile").read_text()
+    rows = results.read_rows()
     assert {row["study"] for row in rows} == {study.label for study in results.STUDIES}
     for study in results.STUDIES:
         arms, spec = study.plan.arms, study.plan.study.spec
@@ -129,7 +129,7 @@ def test_the_tables_of_results_follow_from_the_seeds():
             assert int(row["params"]) == arms[row["arm"]].costs["params"]
             assert float(row["lr"]) in spec.tune.space[results.RATE].choices
         assert results.table(study, rows) in PAGES[results.PAGE]
-        assert f"sweeps/{study.name}.yaml --size {study.size}\n" in makefile
+        assert f"sweeps/{study.name}.yaml --size {study.size} " in PAGES[results.PAGE]
 
 
 def test_empty_marks_are_filled_and_the_prose_is_kept(tmp_path, monkeypatch):

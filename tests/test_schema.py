@@ -28,8 +28,8 @@ def test_an_absurd_number_is_refused_by_its_key(keys, value):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data": {"seq_len": 2**20, "batch_size": 2**10}}, "data.batch_size: .* a step more than"),
-        ({"data": {"source": "task:mqar", "seq_len": 2**22}}, "data.task.examples: .* a split more than"),
+        ({"data": {"seq_len": 2**20, "batch_size": 2**10}}, "data.batch_size: .* tokens per step"),
+        ({"data": {"source": "task:mqar", "seq_len": 2**22}}, "data.task.examples: .* tokens per split"),
         ({"data.tokenizer": "bpe:" + "9" * 5000}, "bpe:N needs a whole number"),
         ({"trainer.max_steps": 1e300}, "trainer.max_steps: .* too large"),
         ({"model.optim.lr": "3e-4"}, "model.optim.lr: .* without quotes"),

@@ -20,7 +20,7 @@ model:
     betas: [0.9, 0.95]
     weight_decay: 0.1
 data:
-  source: hf:HuggingFaceFW/fineweb-edu:sample-350BT   # ours: a sample with room for the whole run
+  source: hf:HuggingFaceFW/fineweb-edu:sample-350BT   # ours: a sample large enough for the whole run
   max_tokens: 101_000_000_000
   tokenizer: TinyLlama/TinyLlama_v1.1
   seq_len: 4096

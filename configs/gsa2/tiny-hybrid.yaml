@@ -8,7 +8,7 @@ model:
     mixers: [gsa2, swa]
     window: 64
     gsa2: {slots: 32}
-    mamba3: {state_dim: 16, head_dim: 32}   # for studies; a larger state would take all of a FLOP-matched MLP
+    mamba3: {state_dim: 16, head_dim: 32}   # for Mamba-3 arms; kept small so that matching FLOPs leaves them an MLP
 data:
   source: builtin:python
   tokenizer: bpe:1024

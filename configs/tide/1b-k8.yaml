@@ -15,7 +15,7 @@ model:
     norm_eps: 1.0e-5
     tie_embeddings: false           # ours; Llama 3.2 ties them
     tide: {banks: 8}
-  optim:                            # from a secondary summary of the paper
+  optim:                            # from a summary of the paper, not checked against the paper itself
     lr: 1.0e-4
     min_lr_ratio: 0.1
     warmup: 0.05243                 # 10,000 steps

@@ -1,7 +1,7 @@
 # TIDE's 3B model with 8 banks, in the recipe of arXiv:2605.06216. Set tide.banks to 0 for its baseline.
 # "Ours" marks a value that the paper does not give. The shape is ours:
 # Llama 3.2 3B, which has 3.21B parameters outside the input embedding and the banks.
-# Its weights and Adam's moments fit no 80 GB card, so it is sharded over eight.
+# Its weights and Adam's moments alone take over 80 GB, so it is sharded over eight GPUs.
 model:
   recipe: classic
   compile: true
@@ -16,7 +16,7 @@ model:
     norm_eps: 1.0e-5
     tie_embeddings: false           # ours; Llama 3.2 ties them
     tide: {banks: 8}
-  optim:                            # from a secondary summary of the paper
+  optim:                            # from a summary of the paper, not checked against the paper itself
     lr: 1.0e-4
     min_lr_ratio: 0.1
     warmup: 0.05243                 # 10,000 steps

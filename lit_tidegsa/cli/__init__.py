@@ -21,9 +21,9 @@ COMMANDS = {
     "test": "score a checkpoint on the test split",
     "init": "write the shipped configs/ and sweeps/ into a folder",
     "prepare": "tokenise a config's data ahead of time",
-    "check": "test a config's mixers for leaks, wrong costs and a wrong cache, without training",
+    "check": "test a config's mixers for causality, reported costs and cached decoding, without training",
     "plan": "show a study's arms, costs, matches and number of runs",
-    "sweep": "do the runs that a study lacks, then report",
+    "sweep": "train a study's remaining runs, then report",
     "status": "count a study's runs: done, running, failed and left",
     "report": "compare a study's arms, and write the page, tables and figures",
     "bundle": "write a study's design, numbers and report to a folder that a reviewer can check",
@@ -33,10 +33,10 @@ COMMANDS = {
     "generate": "continue prompts with a model",
     "export": "write a model as safetensors, with its config and tokenizer",
 }
-"""Each has a file of its name, with `add_arguments(parser)` and `run(options)`, unless it takes a run config."""
+"""Unless it takes a run config, a command has a module of its name, with `add_arguments(parser)` and `run(options)`."""
 
 _TAKE_A_RUN_CONFIG = {"fit": "fit", "validate": "fit", "test": "fit", "prepare": "prepare", "check": "check"}
-"""The file of each such command, whose `main(command, arguments)` has jsonargparse read the arguments."""
+"""The module of each command that takes a run config. Its `main(command, arguments)` parses with jsonargparse."""
 
 _HOLD_NO_MODEL = ("sweep", "status", "report", "bundle")
 

@@ -30,10 +30,10 @@ def positive(text: str) -> int:
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON alone")
+    parser.add_argument("--json", action="store_true", help="print only JSON")
 
 
-def add_study(parser: argparse.ArgumentParser, meaning: str = "such as sweeps/quickstart.yaml") -> None:
+def add_study(parser: argparse.ArgumentParser, meaning: str = "a study file, such as sweeps/quickstart.yaml") -> None:
     parser.add_argument("study", type=Path, metavar="STUDY.yaml", help=meaning)
     parser.add_argument(
         "--size",

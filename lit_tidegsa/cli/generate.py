@@ -44,14 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--temperature",
         type=float,
         metavar="T",
-        help="The higher, the more random; by default 0, which is greedy, or 1 with --top-k or --top-p.",
+        help="The sampling temperature; by default 0, which is greedy, or 1 with --top-k or --top-p.",
     )
     add("--top-k", type=positive, metavar="K", help="Sample among the K likeliest tokens; by default among all.")
     add(
         "--top-p",
         type=float,
         metavar="P",
-        help="Sample among the fewest tokens whose chances add up to P; by default 1.",
+        help="Sample among the fewest tokens whose probabilities add up to P; by default 1.",
     )
     add("--seed", type=int, default=0, metavar="N", help="The seed of the sampling; by default %(default)s.")
     add("--batch-size", type=positive, default=16, metavar="N", help="Prompts at a time; by default %(default)s.")

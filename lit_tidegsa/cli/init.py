@@ -8,7 +8,14 @@ from lit_tidegsa.util.shipped import copy_shipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="by default, this one")
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path(),
+        metavar="DIR",
+        help="the folder to write into; by default the current one",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

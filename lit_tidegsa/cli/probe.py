@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         for name, probe in PROBES.items()
     ]
     readers = [f"  --{name:<10}{', '.join(readers_of(name))}" for name in ("reach", "batch", "against")]
-    parser.epilog = "\n".join(["probes:", *probes, "", "the probes that read a flag:", *readers])
+    parser.epilog = "\n".join(["probes:", *probes, "", "flags that only some probes use:", *readers])
     add_model(parser)
     # With "*", argparse would take no names that follow a flag.
     names = parser.add_argument("names", nargs="+", metavar="NAME", help="Probes from the list below; by default all.")

@@ -7,7 +7,7 @@ from lit_tidegsa.cli.arguments import add_json, add_study, check_json
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_study(parser, "a study file, or a folder that `tidegsa bundle` wrote")
-    parser.add_argument("--metric", metavar="M", help="any logged metric; by default the study's")
+    parser.add_argument("--metric", metavar="M", help="the logged metric to compare on; by default the study's")
     parser.add_argument(
         "--direction", choices=("minimize", "maximize"), help="which way is better, for a metric of your own"
     )

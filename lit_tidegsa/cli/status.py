@@ -16,11 +16,11 @@ def run(options: argparse.Namespace) -> int:
 
     console = stdout()
     for study in read_sizes(options):
-        counts, failures = count_runs(study)
+        counts, remarks = count_runs(study)
         total = sum(counts.values(), Counter[str]())
         console.print(f"{study.title}: {', '.join(f'{total[state]} {state}' for state in STATES)}", style="bold")
         table = plain_table("arm", *STATES)
         for name, count in counts.items():
             table.add_row(name, *(str(count[state]) for state in STATES))
-        console.print(table, *failures, sep="\n")
+        console.print(table, *remarks, sep="\n")
     return 0

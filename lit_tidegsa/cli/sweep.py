@@ -13,18 +13,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=positive,
         metavar="N",
-        help="runs at a time, which share the cores or GPUs; by default one small run per GPU, or 1 on a CPU",
+        help="how many runs train at once, sharing the cores or GPUs; by default one small run per GPU, or 1 on a CPU",
     )
     parser.add_argument(
         "--slurm", type=Path, metavar="CLUSTER.yaml", help="submit the sweep to SLURM, with the resources in this file"
     )
     parser.add_argument(
-        "--retry-diverged", action="store_true", help="train anew the final runs that diverged; the report says so"
+        "--retry-diverged", action="store_true", help="retrain the final runs that diverged; the report notes this"
     )
     old_runs = parser.add_mutually_exclusive_group()
     for flag, choice, meaning in (
-        ("--retrain", "retrain", "train again the stored runs that other code, or other defaults, made"),
-        ("--keep-old-runs", "keep", "accept the stored runs that other code made; the report says so"),
+        ("--retrain", "retrain", "retrain stored runs from another version of the code or of the defaults"),
+        ("--keep-old-runs", "keep", "accept stored runs from another version of the code; the report notes this"),
     ):
         old_runs.add_argument(flag, dest="old_runs", action="store_const", const=choice, help=meaning)
 

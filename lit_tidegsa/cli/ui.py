@@ -6,7 +6,7 @@ from lit_tidegsa.cli.arguments import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--port", type=positive, default=5000, help="by default 5000")
+    parser.add_argument("--port", type=positive, default=5000, help="the port to listen on; by default 5000")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -137,6 +137,7 @@ WHEN_ABSENT: dict[str, Any] = {
     "model.optim.cooldown": 0.5,
     "model.optim.eps": 1e-08,
     "model.optim.matrix_lr_ratio": 1.0,
+    "model.optim.fan_in_limit": 0.0,
     "model.optim.table_lr_ratio": 1.0,
     "model.optim.table_weight_decay": None,  # The same as weight_decay.
     "data.file_format": None,

@@ -21,7 +21,7 @@ from lit_tidegsa.util.files import digest
 from lit_tidegsa.util.processes import EXPECTED_VARIABLE
 
 FREQUENCY_KEYS = ("trainer.log_every_n_steps", "trainer.val_check_interval")
-"""How often a run is looked at. It changes no result, unless a callback acts on what it sees."""
+"""How often a run logs and validates. That changes no result, unless a callback acts on the logged values."""
 INERT_KEYS = (*FREQUENCY_KEYS, "trainer.num_sanity_val_steps", "trainer.detect_anomaly", "trainer.inference_mode")
 
 _OPTIM = "model.optim."
@@ -38,14 +38,14 @@ def shared_settings(config: RunConfig) -> dict[str, Any]:
 
 
 def deciding_settings(config: RunConfig) -> dict[str, Any]:
-    """Those of the shared settings that can change a result."""
+    """The shared settings that can change a result."""
     inert = set(INERT_KEYS) - set(FREQUENCY_KEYS if config.trainer.callbacks else ())
     settings = shared_settings(config) | {f"{ARCH}short_conv": config.model.arch.without_idle_conv().short_conv}
     return {key: value for key, value in settings.items() if key not in inert}
 
 
 def unread_keys(keys: Iterable[str], *configs: RunConfig) -> list[str]:
-    """Those of `keys` that are about a part which the model of none of `configs` has."""
+    """Returns the keys that have no effect in any of `configs`, because they belong to a part that it lacks."""
     read = {ARCH + key for config in configs for key in keys_read(config.model.arch)}
     unread = set.intersection(*map(_unread_in_training, configs))
     return [key for key in keys if key in unread or (key.startswith(ARCH) and key not in read)]
@@ -71,7 +71,7 @@ def users_code(config: RunConfig, flags: Iterable[str] = ()) -> dict[str, str]:
 
 
 def settings_key(config: RunConfig, code: Mapping[str, str] | None = None) -> str:
-    """Stands for the resolved settings and the user's code that decide a result, apart from the seed and the data.
+    """Returns a digest of the settings and the user's code that decide a result, apart from the seed and the data.
 
     `code` is what `users_code` gave. With it, no module of the user's is needed. A user's module may read any setting
     of the architecture, whatever it declares, so then they all count.
@@ -104,8 +104,8 @@ def _stated(settings: Mapping[str, Any], unread: Iterable[str]) -> dict[str, Any
     aside = {"seed_everything", "model.recipe", *unread}
     if settings[f"{_OPTIM}table_weight_decay"] == settings[f"{_OPTIM}weight_decay"]:
         aside.add(f"{_OPTIM}table_weight_decay")
-    # By their text, because one step and a share of 1.0 are not the same. A part's option is stated even if it is
-    # null, since its absence means the part's own default.
+    # Values are compared as text, because 1 (a step) and 1.0 (the whole run) differ. A part's option is stated even
+    # if it is null, since its absence means the part's own default.
     aside |= {key for key, value in WHEN_ABSENT.items() if repr(settings.get(key)) == repr(value)}
     return {key: value for key, value in settings.items() if key not in aside}
 

@@ -19,23 +19,26 @@ class OptimConfig(Section):
     open_blocks = ("options", "schedule_options")
 
     name: str | None = None
-    """muon, with AdamW for all but the hidden matrices; adamw; or the import path of a torch.optim.Optimizer."""
+    """The optimiser: muon (with AdamW outside the hidden matrices), adamw, or a torch.optim.Optimizer's import path."""
     matrices_only: bool = False
-    """Give an optimiser of your own only the hidden matrices, as muon has. AdamW takes the rest."""
+    """Apply your own optimiser only to the hidden matrices, as muon is applied. AdamW updates the rest."""
     schedule: str | None = None
-    """After the warm-up: wsd, which is constant and then falls linearly; cosine; or the import path of a function."""
+    """The schedule after the warm-up: wsd (constant, then linear decay), cosine, or a function's import path."""
     lr: float | None = bounded(None, least=0)
-    """The peak learning rate, which every group's follows."""
+    """The peak learning rate. Each parameter group's learning rate is a multiple of it."""
     matrix_lr_ratio: float | None = bounded(None, above=0)
-    """The learning rate of the hidden matrices, over lr."""
+    """The learning rate of the hidden matrices, as a multiple of lr."""
+    fan_in_limit: float | None = bounded(None, least=0)
+    """A hidden Linear with more inputs than this times d_model gets a learning rate that is lower in proportion, so
+    that a very wide MLP is not trained too fast. 0 turns this off."""
     table_lr_ratio: float | None = bounded(None, least=0)
-    """The learning rate of an untied embedding and of every token table, over lr."""
+    """The learning rate of an untied embedding and of every token table, as a multiple of lr."""
     betas: tuple[float, float] | None = bounded(None, least=0, most=0.999999)
     """Adam's two decay rates."""
     eps: float = bounded(1e-8, above=0)
     """Adam's epsilon."""
     weight_decay: float | None = bounded(None, least=0)
-    """Applies to matrices, routers, convolutions and the head; not to gains, biases or decay parameters."""
+    """The weight decay of matrices, routers, convolutions and the head; not of gains, biases or decay parameters."""
     table_weight_decay: float | None = bounded(None, least=0)
     """The weight decay of an untied embedding and of every token table."""
     warmup: float | None = bounded(None, least=0, most=1)
@@ -63,7 +66,7 @@ class OptimConfig(Section):
             if key in self.options:
                 raise SettingError(f"options.{key}", f"set model.optim.{key} instead")
         if self.table_rows == "touched" and not self.adamw_has_tables:
-            raise SettingError("table_rows", f"touched needs AdamW, and {self.name} has the tables; set matrices_only")
+            raise SettingError("table_rows", f"touched needs AdamW, not {self.name}, on the tables; set matrices_only")
 
     @property
     def parts(self) -> list[Named]:

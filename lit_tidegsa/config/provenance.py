@@ -17,7 +17,7 @@ _LIBRARIES = ("torch", "triton", "lightning", "mlflow", "optuna", "datasets", "t
 
 
 def provenance(device: torch.device, world_size: int) -> dict[str, str]:
-    """MLflow tags."""
+    """Returns the MLflow tags that record a run's code, libraries and hardware."""
     tags = {"version.lit_tidegsa": lit_tidegsa.__version__, "version.python": platform.python_version()}
     for library in _LIBRARIES:
         for found in metadata.distributions(name=library):

@@ -60,7 +60,7 @@ class StartConfig(Section):
     fingerprint: str | None = None
     """A digest of the source's weights. It is filled in for you, and checked if you give it."""
     bank_gain: float = bounded(0.0, least=0)
-    """The gain at which added TIDE banks start. At 0 the model begins as the source ended; 1 is a new model's."""
+    """The initial gain of added TIDE banks. At 0 the model starts out equal to the source; a new model has 1."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ class ModelConfig(Section):
     recipe: Recipe = DEFAULT_RECIPE
     """Fills the null keys of arch and optim. modern is a strong baseline with Muon; classic is the papers' recipe."""
     backend: Literal["auto", "reference", "torch", "triton", "fla"] = "auto"
-    """What computes the recurrent mixers and TIDE. On a GPU auto tries fla, triton and torch in turn."""
+    """The kernels for the recurrent mixers and TIDE. On a GPU, auto tries fla, triton and torch in turn."""
     checkpoint_activations: bool = False
     """Keep only each layer's input for the backward pass, at the cost of a second forward pass."""
     compile: bool = False
-    """Pass each layer through torch.compile for training. The GPU recipes do."""
+    """Pass each layer through torch.compile for training, as the shipped GPU configs do."""
     tf32: bool = True
     """On a GPU, let a command's fp32 matrix products use tensor cores, which round their operands to 11 bits."""
     probe_gradients: bool = False
@@ -117,9 +117,9 @@ class TrainerConfig(Section):
     precision: int | str | None = "32-true"
     """32-true, bf16-mixed, 16-mixed (GPU only), bf16-true or 64-true."""
     gradient_clip_val: float | None = bounded(1.0, least=0)
-    """The limit on the gradient. 0 or null turns clipping off."""
+    """The threshold of gradient clipping. 0 or null turns clipping off."""
     gradient_clip_algorithm: Literal["norm", "value"] | None = "norm"
-    """Limit the whole gradient's norm, or each of its values."""
+    """Clip the whole gradient's norm, or each of its values."""
     val_check_interval: int | float | None = bounded(0.25, above=0)
     """Optimiser steps between validations and checkpoints, or a share of the run such as 0.5."""
     limit_val_batches: int | float | None = bounded(None, least=0)
@@ -263,7 +263,7 @@ class RunConfig(Section):
     """The run."""
 
     seed_everything: int = bounded(0, least=0, most=2**32 - 1)
-    """Decides the start values and the order of the data."""
+    """The seed of the initial weights and of the order of the data."""
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
@@ -306,7 +306,10 @@ class RunConfig(Section):
         return dataclasses.replace(self, model=dataclasses.replace(model, arch=arch), trainer=self.trainer.resolved())
 
     def tuned(self, values: Mapping[str, Any]) -> Self:
-        """Returns a resolved config with some keys changed. Classic tables go on following `weight_decay`."""
+        """Returns a resolved config with some keys changed.
+
+        Under the classic recipe, a `table_weight_decay` that equals `weight_decay` changes along with it.
+        """
         optim = self.model.optim
         follows = self.model.recipe == "classic" and optim.table_weight_decay == optim.weight_decay
         released = {"model.optim.table_weight_decay": None} if follows else {}

@@ -17,7 +17,7 @@ import numpy as np
 
 from lit_tidegsa.data import segments as segment_files
 from lit_tidegsa.data.readers import Tally
-from lit_tidegsa.data.segments import Job, Segment, segments, tokenise_shard
+from lit_tidegsa.data.segments import Segment, ShardJob, segments, tokenise_shard
 from lit_tidegsa.data.shards import Shard
 from lit_tidegsa.data.splits import Candidate, Piece, read_back, whole
 from lit_tidegsa.data.tokenizer import Tokenizer
@@ -95,16 +95,16 @@ class Assembler(contextlib.ExitStack):
         os.fsync(self._file.fileno())
 
     def _wave_end(self, shards: Shards, start: int, size_done: int) -> int:
-        """Where the shards end that the rest of the budget seems to need. Only they are fetched."""
+        """Returns the end of the range of shards that the rest of the budget likely needs. Only those are fetched."""
         if self._budget is None:
             return len(shards)
         wanted = (self._budget - self.tokens) * size_done / max(1, self.tokens)
         sizes = np.cumsum([shard.size for shard in shards[start:]])
         return min(len(shards), start + 1 + int(sizes.searchsorted(wanted)))
 
-    def _job(self, shard: Shard[Piece | Candidate], folder: Path) -> Job:
+    def _job(self, shard: Shard[Piece | Candidate], folder: Path) -> ShardJob:
         limit = None if self._budget is None else self._budget - self.tokens
-        return Job(shard, folder, self._source, limit, self._surveyed - self._read_documents)
+        return ShardJob(shard, folder, self._source, limit, self._surveyed - self._read_documents)
 
     def _take_shard(self, result: Callable[[], None], folder: Path) -> None:
         fault, last, faulty_rows = None, None, (0, 0)

@@ -49,7 +49,7 @@ def check_supply(corpus: Corpus, config: DataConfig, steps: int) -> None:
 
 
 class TrainingBatches:
-    """The training split in whole sequences, each seen once a pass, in an order drawn anew for each pass.
+    """The training split in whole sequences, each seen once per pass, in an order drawn anew for each pass.
 
     A recall task has no passes: each of its examples is drawn from the seed and its own number.
     """

@@ -13,10 +13,10 @@ from lit_tidegsa.data.assembly import Assembler
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.corpus import ORIGIN, TokenFiles, seal
 from lit_tidegsa.data.overlap import Search, Speller
-from lit_tidegsa.data.parts import bpe_sample
+from lit_tidegsa.data.parts import bpe_sample, in_parts
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.scan import scan
-from lit_tidegsa.data.segments import BATCH_CHARACTERS, in_parts
+from lit_tidegsa.data.segments import BATCH_CHARACTERS
 from lit_tidegsa.data.shards import Documents
 from lit_tidegsa.data.sources import Source, find_held_out, find_source
 from lit_tidegsa.data.spans import JoinedIds, Span, length
@@ -29,7 +29,7 @@ from lit_tidegsa.util.files import digest, replacing
 from lit_tidegsa.util.progress import bar
 
 WORK = "segments-1"
-"""The folder of all that an interrupted build goes on from. Its number goes up when the files in it change."""
+"""The folder from which an interrupted build resumes. Its number goes up when the files in it change."""
 BPE_SAMPLE_CHARACTERS = 100_000_000
 
 
@@ -38,7 +38,7 @@ def has_progress(folder: Path) -> bool:
 
 
 def build(config: DataConfig, folder: Path) -> tuple[TokenFiles, dict[str, ScoredText]]:
-    """Returns the corpus, and the held-out splits that were read as text. It goes on from what `folder` holds."""
+    """Returns the corpus, and the held-out splits that were read as text. It resumes any build in `folder`."""
     return _Builder(config, folder).build()
 
 
@@ -169,7 +169,7 @@ class _Builder:
                 self.text_bytes[split] = text_bytes(JoinedIds(spans[split])[:], tokenizer, name)
 
     def _scan(self, spans: dict[str, list[Span]], tokenizer: Tokenizer) -> np.ndarray:
-        """Checks the training tokens, and in the same pass makes the search whose result `facts` asks for."""
+        """Checks the training tokens. The same pass searches them for held-out text, and caches that for `facts`."""
         speller = Speller(tokenizer.spellings)
         held_out = [
             JoinedIds(spans[split])[:]

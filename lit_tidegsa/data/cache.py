@@ -27,7 +27,7 @@ from lit_tidegsa.util.files import digest
 FORMAT = 1
 """Goes up whenever the same source and settings would give other tokens or other files."""
 KEPT_DAYS = 14
-"""An unfinished corpus that nobody goes on with is deleted after this long."""
+"""An unfinished corpus that nobody resumes is deleted after this long."""
 
 
 def id_count(config: DataConfig) -> int:
@@ -66,8 +66,8 @@ def prepare(config: DataConfig) -> Corpus:
         )
     elif corpus.lossy:
         log.warning(
-            f"the tokens of {config.tokenizer} do not spell the text exactly (it drops, folds or does not know some "
-            "characters), so its bpb cannot be compared with another tokenizer's"
+            f"the tokens of {config.tokenizer} do not decode to the exact text (it drops, normalises or does not know "
+            "some characters), so its bpb cannot be compared with another tokenizer's"
         )
     return corpus
 
@@ -121,7 +121,7 @@ def _completed(files: TokenFiles, config: DataConfig) -> Corpus:
                 return Corpus.noted(files)
         texts = None
         if not config.task_name and "test" not in files.spans and not files.tokenizer.is_exact:
-            log.info(f"Reading {config.source} again, since the cached tokens may not spell its held-out text")
+            log.info(f"Reading {config.source} again, since the cached tokens may not decode to its held-out text")
             if writable:
                 scratch = stack.enter_context(_scratch(files.folder, config))
             else:
@@ -142,10 +142,10 @@ def _completed(files: TokenFiles, config: DataConfig) -> Corpus:
 
 @contextlib.contextmanager
 def _scratch(folder: Path, config: DataConfig) -> Iterator[Path]:
-    """A folder beside `folder`, for the process that holds its lock. It outlasts a failure that may pass."""
+    """Yields a work folder beside `folder`, whose lock the caller holds. It is kept if a retry could resume."""
     partial = folder.with_suffix(".partial")
     if has_progress(partial):
-        log.info(f"Going on from the tokens that an interrupted process left in {partial}")
+        log.info(f"Resuming from the tokens that an interrupted process left in {partial}")
     elif partial.exists():
         log.warning(f"an interrupted process left {partial} half-written; starting it again")
         shutil.rmtree(partial)
@@ -155,7 +155,7 @@ def _scratch(folder: Path, config: DataConfig) -> Iterator[Path]:
     try:
         yield partial
     except BaseException as error:
-        # Mending a local file gives it another key, so nothing would go on from here.
+        # Correcting a local file changes its key, so no later run would resume from this folder.
         mistake = isinstance(error, UserError) and error.exit_code == 2 and not config.source.startswith("hf:")
         keep = has_progress(partial) and not mistake and not isinstance(error, DamagedSegmentError | SourceChangedError)
         raise
@@ -179,12 +179,12 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _discard_abandoned(corpora: Path) -> None:
-    """Deletes the partial corpora that are old or hold nothing to go on from. One that is locked is being written."""
+    """Deletes the partial corpora that are old or hold nothing to resume. One that is locked is being written."""
     for partial in corpora.glob("*.partial"):
         with contextlib.suppress(OSError), filelock.FileLock(partial.with_suffix(".lock"), timeout=0):
             newest = max((path.stat().st_mtime for path in partial.glob(f"{WORK}/*/*/*.npz")), default=0)
             if time.time() - newest < KEPT_DAYS * 24 * 3600:
-                log.info(f"{partial} holds an unfinished corpus; delete it unless you will go on with that one")
+                log.info(f"{partial} holds an unfinished corpus; delete it unless you plan to resume it")
             else:
                 shutil.rmtree(partial)
                 log.info(f"Removed {partial}, which an interrupted process left half-written")

@@ -25,17 +25,17 @@ class DataConfig(Section):
     seq_len: int = bounded(256, least=1, most=2**24)
     """Tokens per sequence."""
     batch_size: int = bounded(16, least=1, most=2**20)
-    """Sequences per optimiser step, over all ranks."""
+    """Sequences per optimiser step, summed over all devices."""
     micro_batch_size: int | None = bounded(None, least=1)
-    """The most sequences in one forward pass; by default a rank's whole share of the batch."""
+    """Maximum sequences per forward pass; by default a device's whole share of the batch."""
     text_column: str = "text"
     """The column or JSON key that holds the text."""
     text_unit: Literal["file", "paragraph", "line", "article"] = "file"
-    """What counts as one document in a plain-text file. article also joins rows that are the lines of WikiText."""
+    """What counts as one document in a plain-text file. article also joins WikiText's rows into articles."""
     max_tokens: int | None = bounded(None, least=1)
     """Stop reading at this many training tokens. By default files are read whole, and an hf: source to 100M."""
     max_eval_bytes: int = bounded(4_000_000, least=1)
-    """The cap on the text of the validation split, and on that of the test split."""
+    """Maximum bytes of text in the validation split, and likewise in the test split."""
     held_out: str | None = None
     """A source for validation and test, which arms with different training data can share. By default, `source`."""
     allow_overlap: bool = False
@@ -46,13 +46,21 @@ class DataConfig(Section):
     """The width of the ids in token files that do not state it. By default, the narrowest that fits the tokenizer."""
     task: TaskConfig = field(default_factory=TaskConfig)
 
+    def rank_batch(self, ranks: int) -> int:
+        """Returns the sequences per step of the rank that has the most."""
+        return -(-self.batch_size // ranks)
+
+    def micro_batch(self, ranks: int) -> int:
+        """Returns the most sequences that any rank has in one forward pass."""
+        return min(self.micro_batch_size or self.batch_size, self.rank_batch(ranks))
+
     def check(self) -> None:
         for key in ("source", "tokenizer", "text_column", "held_out"):
             if (value := getattr(self, key)) is not None and not value.strip():
                 raise SettingError(key, "is empty")
         if self.batch_size * self.seq_len > MAX_STEP_TOKENS:
             raise SettingError(
-                "batch_size", f"with seq_len it gives a step more than {MAX_STEP_TOKENS:,} tokens; lower one of them"
+                "batch_size", f"times seq_len is more than {MAX_STEP_TOKENS:,} tokens per step; lower one of them"
             )
         for key, name in {"source": self.source, "held_out": self.held_out or ""}.items():
             if name.startswith("builtin:") and name != "builtin:python":
@@ -68,7 +76,7 @@ class DataConfig(Section):
                 )
             if self.task.examples * self.seq_len > MAX_TASK_TOKENS:
                 raise SettingError(
-                    "task.examples", f"with seq_len it gives a split more than {MAX_TASK_TOKENS:,} tokens; lower it"
+                    "task.examples", f"times seq_len is more than {MAX_TASK_TOKENS:,} tokens per split; lower it"
                 )
             if self.task.examples < len(self.shapes):
                 raise SettingError("task.examples", "is too few to hold each entry of pairs; raise it")
@@ -87,7 +95,7 @@ class DataConfig(Section):
 
     @property
     def shapes(self) -> list[Shape]:
-        """The difficulties that a task's examples take in turn."""
+        """The shapes that a task's examples cycle through, one for each entry of `task.pairs`."""
         return self.task.shapes(self.task_name, self.seq_len) if self.task_name else []
 
     @property

@@ -1,4 +1,4 @@
-"""Decides how to read a file, from its name and its first bytes. A file that belies its name is refused."""
+"""Decides how to read a file, from its name and its first bytes. A file that contradicts its name is refused."""
 
 import itertools
 import re

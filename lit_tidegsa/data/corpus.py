@@ -162,8 +162,6 @@ def seal(corpus: TokenFiles, counts: np.ndarray) -> None:
         np.save(file, counts)
     with replacing(corpus.folder / "corpus.json") as file:
         facts = {key: value for key, value in dataclasses.asdict(corpus).items() if key != "folder"}
-        if not corpus.spans:  # The first release, which may share the cache, knows no such key.
-            del facts["spans"]
         file.write(json.dumps(facts, indent=1).encode())
     with replacing(corpus.folder / "checksum") as file:
         file.write(_checksum(corpus.folder))

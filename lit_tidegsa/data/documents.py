@@ -11,7 +11,7 @@ HELD_CHARACTERS = 1_000_000
 @dataclass(frozen=True)
 class LongText:
     blocks: Callable[[], Iterator[str]]
-    """Starts a pass over the text. It shares its reader's file, so it is good until the next document is asked for."""
+    """Starts a pass over the text. It shares its reader's file, so it is valid only until the next document is read."""
 
     def isspace(self) -> bool:
         return all(block.isspace() for block in self.blocks())

@@ -17,13 +17,13 @@ _BUFFER_BYTES = 2**20
 
 
 class OutageError(UserError):
-    """The hub cannot be reached. Unlike a mistake, this may pass."""
+    """The hub cannot be reached. Unlike a mistake in the settings, this may be temporary."""
 
     exit_code = 1
 
 
 def attempts(what: str, seconds: float) -> tenacity.Retrying:
-    """Repeats a request, with growing pauses, while it fails in a way that may pass."""
+    """Repeats a request, with growing pauses, while it fails with a transient error."""
 
     def cause(state: Any) -> str:
         error = state.outcome.exception()
@@ -32,11 +32,11 @@ def attempts(what: str, seconds: float) -> tenacity.Retrying:
     def give_up(state: Any) -> None:
         raise OutageError(
             f"cannot reach {what} after {state.seconds_since_start:.0f} seconds ({cause(state)}). "
-            "Run the command again once the hub answers, and it goes on from the finished parts"
+            "Run the command again once the hub answers, and it will resume from the finished parts"
         ) from None
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
+        retry=tenacity.retry_if_exception(is_transient),
         wait=tenacity.wait_random_exponential(max=_LONGEST_PAUSE),
         stop=tenacity.stop_after_delay(seconds),
         sleep=time.sleep,
@@ -45,7 +45,7 @@ def attempts(what: str, seconds: float) -> tenacity.Retrying:
     )
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether an error comes from a lost connection, a time-out, a rate limit or a fault of the server."""
     from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
     from huggingface_hub.utils import httpx
@@ -73,7 +73,7 @@ def open_remote(url: str) -> IO[bytes]:
 
 
 class _RemoteFile(io.RawIOBase):
-    """A file that is fetched in ranges. After an outage, reading goes on from the same byte."""
+    """A file that is fetched in ranges. After an outage, reading resumes at the same byte."""
 
     def __init__(self, url: str) -> None:
         from datasets.utils.file_utils import xopen

@@ -115,6 +115,6 @@ def _take(blocks: Iterator[str], characters: int) -> str:
 
 def _invalid(name: str, line: int, problem: str) -> UserError:
     return UserError(
-        f"{name}, line {line}: not valid JSON ({problem}); the file must hold one whole object a line, or one "
-        "array of objects, so mend or remove this line"
+        f"{name}, line {line}: not valid JSON ({problem}); the file must hold one whole object per line, or one "
+        "array of objects, so correct or remove this line"
     )

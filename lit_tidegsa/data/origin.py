@@ -8,7 +8,7 @@ from lit_tidegsa.data.sources import Source, find_held_out, find_source
 from lit_tidegsa.data.splits import HELD_OUT, SPLITS, split_to_halve
 
 
-class Origin(NamedTuple):
+class CorpusOrigin(NamedTuple):
     files: dict[str, list[str]]
     """The files of each split. With a budget or a cap, the last of them may not have been reached."""
     taken_from_training: list[str]
@@ -19,10 +19,10 @@ class Origin(NamedTuple):
     mended_rows: int
 
 
-def origin_of(corpus: TokenFiles, config: DataConfig) -> Origin:
+def origin_of(corpus: TokenFiles, config: DataConfig) -> CorpusOrigin:
     """Local files are listed anew, since they may have moved. A data set's are those noted when it was read."""
     if config.task_name:
-        return Origin({}, [], [], {}, 0)
+        return CorpusOrigin({}, [], [], {}, 0)
 
     def own(source: Source, key: str) -> dict[str, list[str]]:
         splits = source.splits or corpus.origin.get(key) or {"train": []}
@@ -34,7 +34,7 @@ def origin_of(corpus: TokenFiles, config: DataConfig) -> Origin:
         shared = own(held_out, "held_out")
         files |= {split: shared[split_to_halve(shared) or split] for split in HELD_OUT}
         left_out = left_out + held_out.left_out
-    return Origin(
+    return CorpusOrigin(
         files={split: files.get(split, []) for split in SPLITS},
         taken_from_training=[split for split in HELD_OUT if split not in files],
         left_out=list(map(str, left_out)),

@@ -34,7 +34,7 @@ _FLAG_BITS = 20
 _BASE = 0x9E3779B97F4A7C15
 _SPACES = b" \t\r\v\f\0"
 
-Spans = np.ndarray
+Intervals = np.ndarray
 """[2, N]: where each of N stretches of a text starts, and where it stops."""
 
 
@@ -137,7 +137,7 @@ class _Block(NamedTuple):
     line_ends: np.ndarray
     document_ends: np.ndarray
 
-    def hashes(self, spans: Spans) -> np.ndarray:
+    def hashes(self, spans: Intervals) -> np.ndarray:
         return (self.sums[spans[1]] - self.sums[spans[0]]) * _powers(-1)[spans[0]]
 
     def sliding(self, length: int) -> np.ndarray:
@@ -204,11 +204,11 @@ def _distinct(ordered: np.ndarray) -> np.ndarray:
     return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
-def _between(ends: np.ndarray) -> Spans:
+def _between(ends: np.ndarray) -> Intervals:
     return np.stack([ends[:-1], ends[1:]])
 
 
-def _tiles(spans: Spans) -> tuple[Spans, np.ndarray]:
+def _tiles(spans: Intervals) -> tuple[Intervals, np.ndarray]:
     """Stretches that cover each span from end to end, each overlapping the next by half; and the span of each."""
     lengths = spans[1] - spans[0]
     sizes = np.where(lengths >= WINDOW, WINDOW, np.minimum(lengths, PHRASE))
@@ -220,7 +220,7 @@ def _tiles(spans: Spans) -> tuple[Spans, np.ndarray]:
     return np.stack([starts, starts + sizes[owners]]), owners
 
 
-def _merged(spans: Spans) -> Spans:
+def _merged(spans: Intervals) -> Intervals:
     """The spans, with those that touch or overlap joined."""
     starts, stops = np.sort(spans)
     apart = starts[1:] > stops[:-1]

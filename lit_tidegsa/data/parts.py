@@ -1,4 +1,4 @@
-"""Cutting a stream of text where the tokenizer allows, so that a document of any length takes little memory."""
+"""Cuts a stream of text where the tokenizer allows, so that a document of any length takes little memory."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,8 +15,8 @@ _FRAGMENT = 1000
 _RUN = re.compile(r"[^\W\d_]+|\d+|\s+|[^\w\s]+|_+")
 
 
-def recut(pieces: Iterable[Piece], tokenizer: Tokenizer, source: str) -> Iterator[Piece]:
-    """The same text, with a document's stretches in one split joined, and cut where it would be if it came whole."""
+def _recut(pieces: Iterable[Piece], tokenizer: Tokenizer, source: str) -> Iterator[Piece]:
+    """Joins each document's pieces within a split, and cuts a long one only where that changes no token."""
     held: list[str] = []
     split, length, tried_at = "", 0, 0
     for piece in pieces:
@@ -40,10 +40,18 @@ def recut(pieces: Iterable[Piece], tokenizer: Tokenizer, source: str) -> Iterato
         yield Piece(split, "".join(held), ends=False)
 
 
+def in_parts(pieces: Iterable[Piece], tokenizer: Tokenizer, source: str) -> Iterator[Piece]:
+    """Yields the text in short parts that give the same tokens when each is encoded on its own."""
+    for piece in _recut(pieces, tokenizer, source):
+        *first, last = tokenizer.parts(piece.text)
+        yield from (Piece(piece.split, text, ends=False) for text in first)
+        yield Piece(piece.split, last, piece.ends)
+
+
 def bpe_sample(pieces: Iterable[Piece], characters: int, source: str) -> Iterator[str]:
     """The first `characters` of the text, cut between words."""
     at_words = Tokenizer(None, BYTE_IDS - 1, BYTE_IDS)
-    for piece in recut(pieces, at_words, source):
+    for piece in _recut(pieces, at_words, source):
         for part in at_words.parts(piece.text[:characters]):
             yield from _without_endless_words(part)
         characters -= len(piece.text)

@@ -27,7 +27,7 @@ from lit_tidegsa.util.console import log
 from lit_tidegsa.util.errors import ChangeASetting, UserError
 
 Rows = Iterator[tuple[str, Any]]
-"""Where in its file each value stands, such as "line 7", and the value."""
+"""The place of each value in its file, such as "line 7", and the value."""
 
 _MOST_FILES_NAMED = 10
 
@@ -39,11 +39,11 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     """Rows without text, by file."""
     mended: Counter[str] = field(default_factory=Counter)
-    """Rows that held half of a surrogate pair, by file."""
+    """Rows in which half of a surrogate pair was replaced, by file."""
     doubts: dict[str, list[str]] = field(default_factory=dict)
     """Warnings about files that were read all the same: the first of each kind for each file."""
     faulty_rows: tuple[int, int] = (0, 0)
-    """The rows that were skipped, and those that were mended, in all files."""
+    """The rows that were skipped, and those that were repaired, in all files."""
     closed_bytes: int = 0
     file: IO[bytes] | None = None
 
@@ -87,7 +87,7 @@ class Tally:
         self.doubts |= warnings["doubts"]
 
     def report(self, flags: Mapping[str, str] | None = None) -> None:
-        """Warns of the skipped rows, the mended rows and the doubts. Advice names a setting by its flag, if any."""
+        """Warns of skipped rows, repaired rows and doubtful files. Advice names a setting by its flag, if any."""
 
         def worded(problem: str, key: str = "", remedy: str = "") -> str:
             return ChangeASetting(problem, key, remedy).naming((flags or {}).get(key, key)) if key else problem
@@ -96,7 +96,7 @@ class Tally:
             return [f"{name}: " + message.format(f"{n:,} {'rows' if n > 1 else 'row'}") for name, n in rows.items()]
 
         skips = counted(self.skipped, "skipped {} without text")
-        mends = counted(self.mended, "mended {}, with U+FFFD in place of half a surrogate pair, such as a cut emoji")
+        mends = counted(self.mended, "repaired {}, with U+FFFD in place of half a surrogate pair, such as a cut emoji")
         for messages in (skips, mends, [worded(*parts) for parts in self.doubts.values()]):
             for message in messages[:_MOST_FILES_NAMED]:
                 log.warning(message)

@@ -33,7 +33,7 @@ _IDS_PER_WORKER = 2**23
 _BASE, _MODULUS = 0xD1342543DE82EF95, 2**64
 
 
-class Findings(NamedTuple):
+class ScanResult(NamedTuple):
     counts: np.ndarray
     """How often each id occurs."""
     hashed: int
@@ -49,8 +49,8 @@ class _Question(NamedTuple):
     search: Search | None
 
 
-def scan(spans: Sequence[Span], spellings: list[bytes], search: Search | None, count: bool = True) -> Findings:
-    """Reads the blocks that no earlier scan has. An id that has no spelling is refused."""
+def scan(spans: Sequence[Span], spellings: list[bytes], search: Search | None, count: bool = True) -> ScanResult:
+    """Scans the spans, reusing cached results for their blocks. An id outside the vocabulary is refused."""
     question = _Question(len(spellings) * count, Speller(spellings) if search else None, search)
     blocks = [(span, start) for span in spans for start in range(0, span.tokens, _BLOCK_IDS)]
     unread = sum(min(_BLOCK_IDS, span.tokens - start) for span, start in blocks if not _is_noted(question, span, start))
@@ -65,7 +65,7 @@ def scan(spans: Sequence[Span], spellings: list[bytes], search: Search | None, c
             matches |= found.matches
             hashed = (hashed + found.hashed * pow(_BASE, done, _MODULUS)) % _MODULUS
             show(done := done + min(_BLOCK_IDS, span.tokens - start))
-    return Findings(counts, hashed, matches)
+    return ScanResult(counts, hashed, matches)
 
 
 def _notes(question: _Question, span: Span, start: int) -> dict[str, Path]:
@@ -81,7 +81,7 @@ def _is_noted(question: _Question, span: Span, start: int) -> bool:
     return all(path.exists() for path in _notes(question, span, start).values())
 
 
-def _scan_block(question: _Question, block: tuple[Span, int]) -> Findings:
+def _scan_block(question: _Question, block: tuple[Span, int]) -> ScanResult:
     span, start = block
     found = {"counts": np.zeros(0, np.int64), "hashed": np.zeros((), np.uint64), "matches": np.zeros(0, bool)}
     for name, path in _notes(question, span, start).items():
@@ -92,7 +92,7 @@ def _scan_block(question: _Question, block: tuple[Span, int]) -> Findings:
             found |= (new := (_count if name == "counts" else _match)(question, span, start))
             if span.stamp:
                 _note(path, new, span)
-    return Findings(found["counts"], int(found["hashed"]), found["matches"])
+    return ScanResult(found["counts"], int(found["hashed"]), found["matches"])
 
 
 def _note(path: Path, arrays: dict[str, np.ndarray], span: Span) -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_tidegsa.data.parts import recut
+from lit_tidegsa.data.parts import in_parts
 from lit_tidegsa.data.readers import Tally
 from lit_tidegsa.data.shards import Shard
 from lit_tidegsa.data.splits import Candidate, Piece, store
@@ -29,7 +29,7 @@ from lit_tidegsa.util.files import replacing
 
 BATCH_CHARACTERS = 1_000_000
 SEGMENT_CHARACTERS = 32_000_000
-"""About what a kill costs each worker: some ten seconds."""
+"""A killed worker loses at most one segment, which takes about ten seconds to make."""
 
 ENTRY = np.dtype(
     [
@@ -54,7 +54,7 @@ class Segment:
     last: bool
     faulty_rows: tuple[int, int]
     warnings: dict[str, Any]
-    """This and the above are those of the shard's `Tally` so far."""
+    """With `faulty_rows`, what the shard's `Tally` has recorded so far."""
 
 
 def segments(folder: Path) -> Iterator[Segment]:
@@ -67,17 +67,17 @@ def segments(folder: Path) -> Iterator[Segment]:
         yield segment
 
 
-class Job(NamedTuple):
+class ShardJob(NamedTuple):
     shard: Shard[Piece | Candidate]
     folder: Path
     source: str
     limit: int | None
     """No more of the shard's tokens than this are needed."""
     least_documents: int
-    """This many are read, whatever the limit."""
+    """At least this many documents are read, whatever the limit."""
 
 
-def tokenise_shard(tokenizer: Tokenizer, job: Job, show: Callable[[int, int], None] | None = None) -> None:
+def tokenise_shard(tokenizer: Tokenizer, job: ShardJob, show: Callable[[int, int], None] | None = None) -> None:
     """Finishes a shard's segments. `show` gets the bytes read and the tokens made so far."""
     number = entries = tokens = 0
     for segment in segments(job.folder):
@@ -109,24 +109,17 @@ def tokenise_shard(tokenizer: Tokenizer, job: Job, show: Callable[[int, int], No
         writer.commit(last=True)
 
 
-def _items(job: Job, tokenizer: Tokenizer, tally: Tally) -> Iterator[Piece | Candidate]:
+def _items(job: ShardJob, tokenizer: Tokenizer, tally: Tally) -> Iterator[Piece | Candidate]:
     """Yields the shard's candidates, and its training text in parts that can be encoded on their own."""
     for kind, group in itertools.groupby(job.shard.read(tally), type):
         items: Iterator[Any] = group
         yield from items if kind is Candidate else in_parts(items, tokenizer, job.source)
 
 
-def in_parts(pieces: Iterator[Piece], tokenizer: Tokenizer, source: str) -> Iterator[Piece]:
-    for piece in recut(pieces, tokenizer, source):
-        *first, last = tokenizer.parts(piece.text)
-        yield from (Piece(piece.split, text, ends=False) for text in first)
-        yield Piece(piece.split, last, piece.ends)
-
-
 class _Writer(contextlib.ExitStack):
     """Encodes each batch in a thread while the next is read, and closes a segment whenever it is full."""
 
-    def __init__(self, tokenizer: Tokenizer, job: Job, tally: Tally, number: int, tokens: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, job: ShardJob, tally: Tally, number: int, tokens: int) -> None:
         super().__init__()
         self._tokenizer, self._job, self._tally, self._number, self.tokens = tokenizer, job, tally, number, tokens
         self._threads = self.enter_context(concurrent.futures.ThreadPoolExecutor(2))

@@ -21,7 +21,7 @@ class Shard(Generic[T]):
     read: Callable[[Tally], Iterator[T]]
     """Starts a pass over the shard. It is sent to a worker process, so it must pickle."""
     size: int = 1
-    """Its stored bytes. Shards whose size is not known count as equal."""
+    """Its size on disk in bytes. Shards whose size is not known count as equal."""
     stamps: list[Stamp] = field(default_factory=list)
     """The state of its local files before they were read."""
 

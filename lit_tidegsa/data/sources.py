@@ -79,7 +79,7 @@ class Source:
             log.info(f"Splits by name: {'; '.join(named)}")
 
     def _unusual_readings(self) -> list[Any]:
-        """The files that are not read as their extension says. A false file is refused now, if it would be reached."""
+        """The files that are not read as their extension says. An invalid one is refused now if it would be read."""
         unusual = []
         for index, path in enumerate(self.files):
             if self.splits or is_known(path):

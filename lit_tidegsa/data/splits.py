@@ -79,7 +79,7 @@ class Splitter:
         self.documents, self.cap = documents, max_eval_bytes
         self.rule = HashRule(tuple(split for split in HELD_OUT if split not in documents), share)
         self.surveyed = 0
-        """The documents that show that hashing fills every split. They are read whatever the budget."""
+        """How many documents it took to see that hashing fills every split. They are read whatever the budget."""
         self.starts: list[int] = []
         """If the text is split by position: the byte at which each shard begins, and then its length."""
         self.survey_tally = Tally()
@@ -186,7 +186,10 @@ def split_to_halve(own: Container[str]) -> str | None:
 
 
 def shared_pieces(own: dict[str, Documents], endless: bool, cap: int, tally: Tally, scratch: Path) -> Iterator[Piece]:
-    """Yields the validation and test splits of `data.held_out`. If it has one, that is halved; with neither, all is."""
+    """Yields the validation and test text of `data.held_out`.
+
+    If it has only one of those splits, that split is halved. If it has neither, all its text is halved.
+    """
     if (halved := split_to_halve(own)) is None:
         yield from Splitter(own, cap).held_out_pieces(tally)
         return

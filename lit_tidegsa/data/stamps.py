@@ -1,4 +1,4 @@
-"""Knows a file by its size and timestamps, so that what took a pass over it is found out only once."""
+"""Identifies a file by its size and timestamps, so that results which need a pass over it can be cached."""
 
 import concurrent.futures
 import contextlib

@@ -161,7 +161,7 @@ def _span(path: Path, layout: _Layout, token_type: str | None, vocab_size: int) 
     if layout.dtype is None and size:
         _check_bare(path, dtype, vocab_size)
     if spare:
-        raise UserError(f"{path}: its {size:,} bytes are no whole number of ids. It is cut short{width}")
+        raise UserError(f"{path}: its {size:,} bytes are not a whole number of ids. It is cut short{width}")
     if not size and layout.tokens is None:
         raise UserError(f"{path}: is empty; fetch or write it again, or leave it out")
     if size >= layout.offset + _UNWRITTEN_BYTES and not any(_read(path, _UNWRITTEN_BYTES, size - _UNWRITTEN_BYTES)):
@@ -176,7 +176,7 @@ def _check_bare(path: Path, dtype: np.dtype, vocab_size: int) -> None:
     if len(ids) < _ENOUGH_TO_JUDGE:
         return
     if re.fullmatch(r"[^\0-\x08\x0e-\x1f\ufffd]*\ufffd?", head.decode(errors="replace")):
-        raise UserError(f"{path}: is text, and no token file; rename it, or set data.file_format to text")
+        raise UserError(f"{path}: is text, not a token file; rename it, or set data.file_format to text")
     upper_half = (vocab_size - 1) >> (8 * dtype.itemsize)
     if ids[1::2].max() <= upper_half < ids[::2].max():
         remedy = "set data.token_type to uint32" if dtype.itemsize == 2 else "save them with numpy.save"

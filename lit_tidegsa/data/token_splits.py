@@ -21,7 +21,7 @@ _IDS_AT_ONCE = 2**18
 _SAMPLED_IDS = 50_000
 _LEAST_AGREEMENT = 0.98
 """The share of ids that come back when their text is encoded again. With the wrong tokenizer it is far lower."""
-_TRYING_TEXT = "Ça va?\n\n  Two  spaces,\ta tab; ﬁ² 語 🙂 OK"
+_ROUND_TRIP_TEXT = "Ça va?\n\n  Two  spaces,\ta tab; ﬁ² 語 🙂 OK"
 
 
 def token_splits(source: Source, held_out: Source | None, tokenizer: Tokenizer) -> dict[str, list[Span]]:
@@ -81,7 +81,7 @@ def _blocks(spans: list[Span], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
 
 def text_bytes(ids: np.ndarray, tokenizer: Tokenizer, name: str) -> int:
     """The UTF-8 length of the text that some ids were made from, or 0 if that cannot be known."""
-    if tokenizer.decode(tokenizer.encode([_TRYING_TEXT])[0]) != _TRYING_TEXT:
+    if tokenizer.decode(tokenizer.encode([_ROUND_TRIP_TEXT])[0]) != _ROUND_TRIP_TEXT:
         log.warning(f"{name}: data.tokenizer changes the text that it encodes, so the ids do not tell its length")
         return 0
     sample = list(_documents(ids[:_SAMPLED_IDS], tokenizer))
@@ -90,7 +90,7 @@ def text_bytes(ids: np.ndarray, tokenizer: Tokenizer, name: str) -> int:
     # The ends of the sample may cut a word or a character.
     if (stored - encoded).total() > (1 - _LEAST_AGREEMENT) * stored.total() + 4:
         log.warning(
-            f"{name}: data.tokenizer would not give these ids for the text that they spell, so another tokenizer seems "
+            f"{name}: data.tokenizer would not give these ids for their decoded text, so another tokenizer seems "
             "to have made them. The loss is right all the same, but generated text and benchmarks will not be"
         )
         return 0

@@ -74,7 +74,7 @@ def _unless_lost(call: Callable[..., R], *arguments: Any) -> R:
         return call(*arguments)
     except loky.process_executor.TerminatedWorkerError:
         raise WorkerLostError(
-            "a worker process was killed, perhaps for lack of memory. Run the command again to go on, "
+            "a worker process was killed, perhaps for lack of memory. Run the command again to resume, "
             f"with {WORKERS_VARIABLE} set to fewer processes"
         ) from None
 

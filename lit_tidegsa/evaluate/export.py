@@ -43,7 +43,7 @@ def open_and_export(model: ModelOptions, folder: Path, tables: str | None = None
         family = export(subject, folder)
     size = decimal(sum(path.stat().st_size for path in folder.iterdir()))
     readers = (
-        f"transformers loads it as a {family}" if family else "It is no Llama or Qwen3, so only lit_tidegsa loads it"
+        f"transformers loads it as a {family}" if family else "It is not a Llama or Qwen3, so only lit_tidegsa loads it"
     )
     log.info(f"Wrote {size} to {folder.absolute()}. {readers}")
     if subject.stored_tokenizer is None and subject.config is None:

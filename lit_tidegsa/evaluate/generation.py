@@ -1,6 +1,5 @@
 """Continuing prompts in batches: from the cache, or by full passes where a part's cache is wrong."""
 
-import hashlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -12,6 +11,7 @@ from torch import Tensor
 from lit_tidegsa.data.tokenizer import Tokenizer
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.nn.draws import named_generator
 from lit_tidegsa.nn.parts.checks.models import cache_fault_of
 from lit_tidegsa.nn.parts.checks.parts import CheckedPart
 from lit_tidegsa.nn.parts.checks.specimen import naming_failures
@@ -44,8 +44,7 @@ class Sampling:
 
     def generator(self, index: int) -> torch.Generator:
         """Returns the random generator for one prompt, so that its text does not depend on the others in its batch."""
-        entropy = hashlib.sha256(f"{self.seed}/{index}".encode()).digest()
-        return torch.Generator().manual_seed(int.from_bytes(entropy[:8], "little"))
+        return named_generator(f"{self.seed}/{index}")
 
     def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
         """Picks each row's next token: logits [B, vocab] to ids [B]."""
@@ -96,7 +95,7 @@ def generate(
     with torch.inference_mode(), bar("Generating", len(order) * max_new_tokens) as show:
         for batch in batches:
             generators, going = [sampling.generator(index) for index in batch], set(batch)
-            decoding = _Batch(model, [rows[index] for index in batch], uncached)
+            decoding = _Decoding(model, [rows[index] for index in batch], uncached)
             while going:
                 logits = decoding.advance()[:, : tokenizer.used_size if tokenizer else None]
                 decoding.pending = sampling.choose(logits, generators)[:, None]
@@ -110,7 +109,7 @@ def generate(
     return new
 
 
-class _Batch:
+class _Decoding:
     """A batch being decoded: left-padded rows, their cache, and the pending ids [B, T] that the model has not read."""
 
     def __init__(self, model: Decoder, rows: list[list[int]], uncached: CheckedPart | None) -> None:

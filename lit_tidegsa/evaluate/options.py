@@ -36,9 +36,9 @@ class ModelOptions(Section):
     """Which model to open, and how."""
 
     model: str
-    """A checkpoint, an MLflow run id, an export, a Hugging Face Llama or Qwen3, or an FLA GSA2 folder."""
+    """A checkpoint, an MLflow run id, an export, a Hugging Face Llama or Qwen3, or an FLA GSA or GSA2 folder."""
     trust_code: bool = False
-    """Let the model import the mixers that it names, which runs their code."""
+    """Let the model import the parts that it names, which runs their code."""
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto for a GPU if there is one."""
     dtype: DType = "float32"
@@ -62,12 +62,12 @@ class EvalOptions(Options):
     max_bytes: int | None = bounded(None, least=1)
     """Score only the first N bytes of each text; by default all."""
     limit: int | None = bounded(None, least=1)
-    """Items of each task, at each length and number of pairs; by default all, and in a recall task 100, or 200 for a
-    model that was trained on one."""
+    """Items to score per task, length and number of pairs. By default it is all of them for lm-eval's tasks, and 100
+    for a recall task, or 200 if the model was trained on one."""
     shots: int | None = bounded(None, least=0)
-    """Solved examples before each of lm-eval's items; by default the task's own number, which is mostly 0."""
+    """Few-shot examples before each item of an lm-eval task; by default the task's own number, usually 0."""
     context: int | None = bounded(None, least=1)
-    """The most tokens read at once; by default the training length, unless the task's suite has its own."""
+    """Maximum tokens read at once; by default the training length, unless the task's suite has its own."""
     lengths: tuple[int, ...] = bounded((), least=1)
     """Tokens per sequence in RULER and the recall tasks; for the latter, the default follows the training length."""
     pairs: tuple[int, ...] = bounded((), least=1)

@@ -19,11 +19,11 @@ from lit_tidegsa.data.cache import load_corpus
 from lit_tidegsa.data.config import DataConfig
 from lit_tidegsa.data.documents import Document, stretches
 from lit_tidegsa.data.leaks import MAX_OVERLAP, percent
-from lit_tidegsa.data.parts import recut
+from lit_tidegsa.data.parts import in_parts
 from lit_tidegsa.data.readers import Tally, stream_documents
 from lit_tidegsa.data.sources import Source, find_source
 from lit_tidegsa.data.splits import Piece
-from lit_tidegsa.data.tokenizer import ScoredText, Tokenizer
+from lit_tidegsa.data.tokenizer import ScoredText
 from lit_tidegsa.data.trained_on import shares_trained_on
 from lit_tidegsa.evaluate.finding import Finding, varied
 from lit_tidegsa.evaluate.scoring import BATCH_TOKENS, Window, opening_of, scored_windows
@@ -73,11 +73,11 @@ def read_text(
         if config.task_name:
             raise UserError(f"{source} is not text; use --tasks {config.task_name}")
         found = find_source(config)
-        parts, stored = _parts(_pieces(_documents(found, config, tally), max_bytes), tokenizer, source), found.size
+        parts, stored = in_parts(_pieces(_documents(found, config, tally), max_bytes), tokenizer, source), found.size
         with bar(f"Tokenising {source}", 1 if stored or max_bytes else None) as show:
             while batch := list(itertools.islice(parts, _PARTS_AT_ONCE)):
                 pieces: list[Any] = []
-                for (text, ends), encoded in zip(batch, tokenizer.encode([text for text, _ in batch]), strict=True):
+                for (_, text, ends), encoded in zip(batch, tokenizer.encode([one.text for one in batch]), strict=True):
                     pieces += [opening * starts, encoded, [tokenizer.end_of_text] * ends]
                     starts = ends
                     read.add(text, encoded, ends)
@@ -145,9 +145,7 @@ def measure(subject: Subject, text: Text, context: int | None = None, batch_toke
     }
     if text.lossy:
         del metrics["bpb"]
-        log.warning(
-            f"{text.name}: has no bpb, since the tokenizer drops, folds or does not know some of its characters"
-        )
+        log.warning(f"{text.name}: has no bpb, since the tokenizer drops, normalises or does not know some characters")
     if text.overlap:
         metrics["overlap"] = text.overlap
         log.log(logging.WARNING if text.overlap > MAX_OVERLAP else logging.INFO, f"{text.name}: {_seen(text.overlap)}")
@@ -177,7 +175,7 @@ def _seen(overlap: float | None) -> str:
         return "It is not known whether the model was trained on this text."
     if not overlap:
         return "None of this text was found in the model's training text."
-    harm = ", so these are no held-out scores" if overlap > MAX_OVERLAP else ""
+    harm = ", so these are not held-out scores" if overlap > MAX_OVERLAP else ""
     return f"Of this text, {percent(overlap)} is in the model's training text{harm}."
 
 
@@ -203,14 +201,6 @@ def _pieces(documents: Iterable[Document], room: int | None) -> Iterator[Piece]:
         yield Piece("test", text, ends)
         if room is not None and room <= 0:
             return
-
-
-def _parts(pieces: Iterable[Piece], tokenizer: Tokenizer, source: str) -> Iterator[tuple[str, bool]]:
-    """Yields parts of the text that can be encoded independently, each with whether it ends a document."""
-    for piece in recut(pieces, tokenizer, source):
-        *first, last = tokenizer.parts(piece.text)
-        yield from ((part, False) for part in first)
-        yield last, piece.ends
 
 
 def _draw(name: str, rows: list[dict[str, Any]], loss: float) -> Figure:

@@ -84,7 +84,7 @@ class Publisher:
         """Returns `key`, with a digest added if it already stands for other input."""
         if self._inputs.setdefault(key, inputs) == inputs:
             return key
-        log.warning(f"there is {key} from other input, so this is filed as {key}.{inputs[:8]}")
+        log.warning(f"{key} already holds a result for other input, so this is filed as {key}.{inputs[:8]}")
         return f"{key}.{inputs[:8]}"
 
     def _locked(self) -> AbstractContextManager[object]:

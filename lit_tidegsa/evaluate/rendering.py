@@ -12,11 +12,11 @@ from lit_tidegsa.evaluate.finding import Finding
 from lit_tidegsa.util.canvas import house_style
 from lit_tidegsa.util.console import inert, plain_table, printable
 
-Cell = str | int | float | None
+Value = str | int | float | None
 
 _MOST_ROWS = 40
 _MOST_METRICS = 12
-_DOTS_AN_INCH = 200
+_DPI = 200
 
 
 def show(console: Console, finding: Finding) -> None:
@@ -55,17 +55,17 @@ def files_of(finding: Finding) -> dict[str, bytes]:
         with house_style():
             figure = finding.draw()
             for extension, metadata in (("png", None), ("pdf", {"CreationDate": None})):
-                figure.savefig(drawn := io.BytesIO(), format=extension, dpi=_DOTS_AN_INCH, metadata=metadata)
+                figure.savefig(drawn := io.BytesIO(), format=extension, dpi=_DPI, metadata=metadata)
                 figure.set_layout_engine(None)  # Otherwise each file costs another layout.
                 files[extension] = drawn.getvalue()
     return files
 
 
-def _columns(rows: list[dict[str, Cell]]) -> list[str]:
+def _columns(rows: list[dict[str, Value]]) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row))
 
 
-def _table(rows: list[dict[str, Cell]]) -> Table:
+def _table(rows: list[dict[str, Value]]) -> Table:
     table, columns = plain_table(), _columns(rows)
     for column in columns:
         words = any(isinstance(row.get(column), str) for row in rows)
@@ -78,7 +78,7 @@ def _table(rows: list[dict[str, Cell]]) -> Table:
     return table
 
 
-def _text(value: Cell) -> str:
+def _text(value: Value) -> str:
     if value is None or isinstance(value, str):
         return printable(value or "")
     if isinstance(value, int):

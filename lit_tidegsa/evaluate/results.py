@@ -80,5 +80,5 @@ def _take(step: Step, publisher: Publisher) -> StepResult:
     try:
         return Done(step, finding, publisher.publish(finding))
     except (UserError, OSError) as error:
-        log.error(f"{printable(finding.key)} was measured, but not saved whole: {error}")
+        log.error(f"{printable(finding.key)} was measured, but not fully saved: {error}")
         return Done(step, finding, finding.key, error)

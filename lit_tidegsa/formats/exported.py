@@ -55,6 +55,7 @@ def notes_of(config: dict[str, Any], weights_fingerprint: str, tokenizer: Tokeni
         "run_id": origin.run_id,
         "step": origin.step,
         "data_fingerprint": origin.data_fingerprint,
+        "data_seed": origin.data_seed,
         "config": run_config,
         "row_gradients": None if origin.row_gradients is None else fingerprint_of(origin.row_gradients),
         "token_counts": None if origin.token_counts is None else origin.token_counts.tolist(),
@@ -96,10 +97,12 @@ class _WithNotes(InFolder):
         if not self._is_sealed(notes):
             log.warning(f"{self.name} has changed since it was exported, so its notes on training no longer apply")
             return Origin()
+        run = self._run_config(notes)
         return Origin(
-            config=self._run_config(notes),
+            config=run,
             token_counts=self._counts(notes),
             data_fingerprint=_hex(notes, "data_fingerprint"),
+            data_seed=_data_seed(notes, run),
             run_id=_hex(notes, "run_id"),
             step=notes.size("step", least=0),
             row_gradients=self._gradients(notes),
@@ -163,6 +166,12 @@ def _hex(notes: JsonConfig, key: str) -> str | None:
     if (value := notes.get(key)) is not None and not (isinstance(value, str) and value.isalnum()):
         raise notes.refusal(key, "expected hex digits or null")
     return value
+
+
+def _data_seed(notes: JsonConfig, run: RunConfig | None) -> int:
+    if type(seed := notes.get("data_seed", run.seed_everything if run else 0)) is not int or seed < 0:
+        raise notes.refusal("data_seed", "expected a whole number from 0")
+    return seed
 
 
 def _seal(config: dict[str, Any], weights_fingerprint: str, tokenizer: Tokenizer | None) -> str:

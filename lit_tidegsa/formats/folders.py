@@ -84,7 +84,7 @@ class Folder:
             return [whole]
         if not self.find(_INDEX):
             raise UserError(
-                f"{self.name}: has no {WEIGHTS} nor {_INDEX}. Pickled weights such as pytorch_model.bin could run "
+                f"{self.name}: has no {WEIGHTS} or {_INDEX}. Pickled weights such as pytorch_model.bin could run "
                 "code, so they are not loaded; save the model as safetensors"
             )
         index = self.settings(_INDEX)
@@ -137,7 +137,7 @@ class HubFolder(Folder):
             if problem := hub_problem(self._repository, error):
                 raise UserError(f"{self.name}: {problem}") from None
             raise UserError(
-                f"{self.name}: is no file or folder here, and the Hugging Face hub did not give its {file}: "
+                f"{self.name}: is not a local file or folder, and the Hugging Face hub did not give its {file}: "
                 f"{(str(error).strip() or repr(error)).splitlines()[0]}"
             ) from None
 

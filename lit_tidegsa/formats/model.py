@@ -26,6 +26,8 @@ class Origin:
     token_counts: Tensor | None = None
     """How often each id occurred in training."""
     data_fingerprint: str | None = None
+    data_seed: int = 0
+    """The seed of the batches. It differs from the config's only if a script gave `TextData` another."""
     run_id: str | None = None
     """The MLflow run that trained exactly these weights."""
     step: int = 0

@@ -15,7 +15,7 @@ class StoredCheckpoint(StoredModel):
         try:
             self._saved = saved = read_checkpoint(path)
         except (KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path}: is not a whole checkpoint ({error!r})") from None
+            raise UserError(f"{path}: is not a complete checkpoint ({error!r})") from None
         super().__init__(name, saved.config.model.arch, saved.weights, saved.config.data.seq_len)
 
     def tokenizer(self) -> Tokenizer | None:
@@ -38,6 +38,7 @@ class StoredCheckpoint(StoredModel):
             config=saved.config,
             token_counts=saved.token_counts.clone(),
             data_fingerprint=saved.data_fingerprint,
+            data_seed=saved.data_seed,
             # A study's copy of a run shares the original's checkpoint, and is opened by its own id.
             run_id=self.name if saved.path.parent.name == self.name else saved.run_id,
             step=saved.step,

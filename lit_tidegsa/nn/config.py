@@ -19,16 +19,16 @@ _WITH_CONV = {"gsa2", "gsa", "gdn2", "oja2"}
 
 @dataclass(frozen=True)
 class RopeScalingConfig(Section):
-    """Llama 3.1's scaling of rotary positions, which slows the channels that turn least within `context` tokens."""
+    """Llama 3.1's scaling of rotary positions, which lowers the low frequencies to extend the context."""
 
     factor: float = bounded(1.0, least=1)
-    """What the slowest channels' frequencies are divided by. 1 turns the scaling off."""
+    """The divisor of the lowest frequencies. 1 turns the scaling off."""
     context: int = bounded(8192, least=1, most=_MOST_ROWS)
     """The length that the model was trained at before it was scaled."""
     low_freq_factor: float = bounded(1.0, above=0)
-    """A channel with fewer turns than this within `context` is slowed in full."""
+    """A frequency with fewer rotations than this in `context` tokens is divided by `factor`."""
     high_freq_factor: float = bounded(4.0, above=0)
-    """A channel with more turns than this is left as it is. Those in between are blended."""
+    """A frequency with more rotations than this is unchanged. Those in between are interpolated."""
 
     def check(self) -> None:
         if self.high_freq_factor <= self.low_freq_factor:
@@ -46,18 +46,18 @@ class TideConfig(Section):
     null_bank: bool = True
     """Let the router choose a bank of zeros."""
     router: Literal["context", "static", "uniform"] = "context"
-    """Route by the hidden state, by one learned vector per layer, or evenly."""
+    """How the banks are weighted: by the hidden state, by one learned vector per layer, or equally."""
     router_bias: bool = False
     """Give the context router a bias."""
     tables: Literal["own", "input"] = "own"
-    """Each bank has its own table, or reads the input embedding."""
+    """Whether each bank has its own table, or reads the input embedding."""
     layers: tuple[int, ...] | None = bounded(None, least=0)
     """The layers that receive the memory, counted from 0; all by default."""
 
 
 @dataclass(frozen=True)
 class Gsa2Config(Section):
-    """GSA2, and the gsa, gdn2 and oja2 mixers where a key applies."""
+    """The gsa2 mixer. The gsa, gdn2 and oja2 mixers also read some of these keys."""
 
     slots: int = bounded(128, least=1, most=_WIDEST)
     """M, the number of slots per head."""
@@ -68,15 +68,15 @@ class Gsa2Config(Section):
     code_rank: int | None = bounded(None, least=1, most=_WIDEST)
     """Rank of the slot code's projection; key_dim by default."""
     key_rule: Rule = "oja2"
-    """The rule of stage 1."""
+    """The update rule of stage 1, the key memory."""
     value_rule: Rule = "delta2"
-    """The rule of stage 2."""
+    """The update rule of stage 2, the value memory."""
     key_gates: Gates = "decoupled"
-    """Erase and write gates of stage 1, and of the oja2 mixer."""
+    """Separate erase and write gates per channel, or one gate per head for both, in stage 1 and the oja2 mixer."""
     value_gates: Gates = "decoupled"
-    """Erase and write gates of stage 2, and of the gdn2 mixer."""
+    """Separate erase and write gates per channel, or one gate per head for both, in stage 2 and the gdn2 mixer."""
     activation: Literal["silu", "softmax", "identity"] = "silu"
-    """The function between the stages."""
+    """The activation function between the two stages."""
     scaling: Literal["both", "key", "value", "none"] = "both"
     """The stages whose query is divided by the square root of its size."""
     readout_norm: bool = True
@@ -84,7 +84,8 @@ class Gsa2Config(Section):
     key_decay_init: Literal["slow", "fast"] = "slow"
     """How quickly stage 1 forgets at the start of training."""
     output: Literal["sigmoid_gate", "silu_gate", "head_norm", "silu_norm"] = "sigmoid_gate"
-    """What precedes the output projection: a norm per head with either gate or with none, or SiLU and then one norm."""
+    """What precedes the output projection: a norm per head with a sigmoid gate, a SiLU gate or no gate; or SiLU and
+    then one norm over all heads."""
 
 
 @dataclass(frozen=True)
@@ -104,13 +105,13 @@ class Mamba3Config(Section):
     """Mamba-3 MIMO."""
 
     state_dim: int = bounded(128, least=4, most=_WIDEST)
-    """N, the size of B and C; the setting to vary for a state match."""
+    """N, the size of B and C. Vary it to match another arm's state size."""
     head_dim: int = bounded(64, least=1, most=_WIDEST)
     """P, the size of a head."""
     expand: int = bounded(2, least=1, most=256)
-    """The inner width over d_model. The width is rounded to a whole number of heads."""
+    """The inner width as a multiple of d_model. It is rounded to a whole number of heads."""
     rank: int = bounded(4, least=1, most=256)
-    """R, the writes and reads per token."""
+    """R, the MIMO rank: the number of writes and reads per token."""
     output_norm: bool = False
     """Apply RMSNorm to each head's reads, before the gate."""
 
@@ -128,9 +129,9 @@ class ArchConfig(Section):
     n_layers: int = bounded(4, least=1, most=1024)
     """Number of layers."""
     n_heads: int = bounded(4, least=1, most=_MOST_HEADS)
-    """Heads in every mixer but mamba3."""
+    """Number of heads in every mixer except mamba3."""
     n_kv_heads: int | None = bounded(None, least=1, most=_MOST_HEADS)
-    """Key and value heads in attention; n_heads by default."""
+    """Number of key and value heads in attention; n_heads by default."""
     head_dim: int | None = bounded(None, least=1, most=_WIDEST)
     """Size of a head; d_model / n_heads by default."""
     mlp_hidden: int | None = bounded(None, least=1, most=_MOST_ROWS)
@@ -144,7 +145,7 @@ class ArchConfig(Section):
     short_conv: bool | None = None
     """A causal convolution of width 4 in every mixer, or in none. By default only gsa2, gsa, gdn2 and oja2 have one."""
     window: int = bounded(2048, least=1)
-    """Keys that a swa query sees, itself included."""
+    """Window of sliding-window attention (swa), in tokens, including the current one."""
     positions: Literal["rope", "none"] = "rope"
     """Rotary positions in attention and swa, or none."""
     rope_theta: float = bounded(10000.0, above=0)
@@ -152,7 +153,7 @@ class ArchConfig(Section):
     tie_embeddings: bool = False
     """Use the input embedding as the output head."""
     init: Init | None = None
-    """Start values: fan_in, with output projections at zero, or normal(0.02). The recipe decides by default."""
+    """The initialisation: fan_in, with output projections at zero, or normal(0.02). The recipe decides by default."""
     embedding_norm: bool | None = None
     """Apply RMSNorm to the input embedding. The recipe decides by default."""
     qk_norm: bool | None = None

@@ -9,6 +9,11 @@ from torch import Tensor
 STD = 0.02
 
 
+def named_generator(name: str) -> torch.Generator:
+    """Returns a random generator whose seed is a hash of `name`."""
+    return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
+
+
 @dataclass(frozen=True)
 class Draws:
     """Fills the parameters of one module. Each method takes the parameter's name within that module."""
@@ -18,8 +23,7 @@ class Draws:
     by_fan_in: bool
 
     def generator(self, name: str) -> torch.Generator:
-        entropy = hashlib.sha256(f"{self.seed}/{self.path}.{name}".encode()).digest()
-        return torch.Generator().manual_seed(int.from_bytes(entropy[:8], "little"))
+        return named_generator(f"{self.seed}/{self.path}.{name}")
 
     def normal(self, weight: Tensor, name: str, deviation: float = STD) -> None:
         weight.normal_(0, deviation, generator=self.generator(name))

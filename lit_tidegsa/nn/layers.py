@@ -57,7 +57,7 @@ class LowRank(nn.Module):
 
 
 class Table(nn.Module):
-    """One row for each token id. With a `deviation`, it starts so under any `model.arch.init`."""
+    """One row for each token id. A `deviation` fixes its initial standard deviation, whatever `model.arch.init`."""
 
     roles: ClassVar[dict[str, Role]] = {"weight": "table"}
 

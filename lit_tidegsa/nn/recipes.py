@@ -26,6 +26,7 @@ def optim_recipe(
             "betas": [0.9, 0.95],
             "weight_decay": 0.1,
             "matrix_lr_ratio": 1.0,
+            "fan_in_limit": 0.0,
             "table_lr_ratio": 1.0,
             "table_weight_decay": 0.1 if weight_decay is None else weight_decay,
             "warmup": 0.05,
@@ -41,6 +42,7 @@ def optim_recipe(
         "betas": [0.6, 0.99],
         "weight_decay": 0.1,
         "matrix_lr_ratio": 1.0 if name in (None, "muon") else 0.25,  # Steps that are not orthogonal must be smaller.
+        "fan_in_limit": 4.0,
         "table_lr_ratio": 20.0,
         "table_weight_decay": 0.0,
         "warmup": 0.03,

@@ -37,7 +37,7 @@ def _stated(module: nn.Module) -> Mapping[str, Role]:
     for target, role in roles.items():
         where = f"{type(module).__name__}.roles"
         if role not in get_args(Role):
-            raise UserError(f"{where}: {role!r} is no role. {nearest(str(role), get_args(Role))}")
+            raise UserError(f"{where}: {role!r} is not a role. {nearest(str(role), get_args(Role))}")
         try:
             operator.attrgetter(target)(module)
         except AttributeError:

@@ -41,7 +41,7 @@ def collect(
     direction: Direction | None = None,
     against: str | None = None,
 ) -> Findings:
-    """Returns the results of one of `questions`."""
+    """Returns the results for one group of sizes from `questions`: a single size, or a ladder."""
     each = [gather(study, experiment, metric, direction, against) for study in sizes] if experiment.id else []
     if not (started := list(filter(None, each))):
         place = experiment.store.address if experiment.store else runs_folder()

@@ -63,9 +63,7 @@ def solve_matches(
     keys, start = [match.vary for match in draft.matches], config.flat()
     for key in keys:
         if key == f"{ARCH}vocab_size":
-            raise UserError(
-                f"{draft.origin}: match.vary: rows that no token uses control for nothing; vary another key"
-            )
+            raise UserError(f"{draft.origin}: match.vary: a larger vocab_size only adds unused rows; vary another key")
         is_unset_option = key not in start  # It has its default, which the part's signature alone knows.
         if not is_unset_option and type(start[key]) is not int and int not in alternatives(RunConfig.types().get(key)):
             raise UserError(f"{draft.origin}: match.vary: {key} is not a whole-number setting with a value to start at")

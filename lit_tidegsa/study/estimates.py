@@ -1,6 +1,5 @@
 """Estimates a run's memory per device and its time per step, before it starts."""
 
-import math
 import time
 from dataclasses import dataclass
 
@@ -165,10 +164,13 @@ def seconds_per_step(config: RunConfig, repeats: int = 3) -> float:
     return sorted(times[1:])[repeats // 2]
 
 
+def _ranks_in_a_sweep(config: RunConfig) -> int:
+    return 1 if config.trainer.device_count is None and is_small([config]) else ranks(config)
+
+
 def _rank_batch(config: RunConfig) -> int:
-    alone = config.trainer.device_count is None and is_small([config])
-    return math.ceil(config.data.batch_size / (1 if alone else ranks(config)))
+    return config.data.rank_batch(_ranks_in_a_sweep(config))
 
 
 def micro_batch(config: RunConfig) -> int:
-    return min(config.data.micro_batch_size or config.data.batch_size, _rank_batch(config))
+    return config.data.micro_batch(_ranks_in_a_sweep(config))

@@ -132,14 +132,14 @@ class Jobs:
         self.update(runs)
 
     def start_from(self, experiment_tags: Mapping[str, str]) -> None:
-        """Moves each arm's default search to where a sweep noted that it starts, after the ladder's size below."""
+        """Centres each arm's default search on the learning rate that a sweep noted from the next smaller size."""
         if (tune := self.spec.tune) and self.has_default_search:
             noted = {name: experiment_tags.get(self.start_tag(arm)) for name, arm in self.plan.arms.items()}
             self._searches = {name: moved_by(tune, float(factor)) for name, factor in noted.items() if factor}
             self._groups, self._tuning, self._final, self._seed_counts = {}, {}, {}, None
 
     def start_tag(self, arm: Arm) -> str:
-        """Returns the experiment tag that holds the multiple of its base rate at which an arm's search starts."""
+        """Returns the experiment tag that holds where an arm's search starts, relative to its base learning rate."""
         return f"tidegsa.start.{self.arm_id(arm)}"
 
     @property
@@ -171,7 +171,7 @@ class Jobs:
         return self.is_trained(job) and (not self._measured or self.goal_measurement(job) not in self.due(job))
 
     def has_ended(self, job: Job) -> bool:
-        """Whether the job has a result, or has failed in a way that only another sweep can mend."""
+        """Whether the job has a result, or has failed in a way that only another sweep can fix."""
         run = self.run(job)
         return self.has_result(job) or bool(run and (run.ending == Ending.CRASHED or self.failed_measurements(job)))
 

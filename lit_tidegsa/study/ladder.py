@@ -19,7 +19,7 @@ _TRENDS = {"better": "grows", "worse": "shrinks"}
 _SECONDS = "train/seconds"
 
 Multipliers = dict[str, Multiplier | None]
-"""By size."""
+"""One comparison's multiplier at each size, or None where it has none."""
 
 
 @dataclass(frozen=True)
@@ -163,9 +163,9 @@ class _Climb:
 
     def __init__(self, sizes: dict[str, Results], arm: str, against: str, unfinished: str | None) -> None:
         self.sizes, self.pair, self.top = sizes, (arm, against), list(sizes.values())[-1]
-        self.whole = [results.arms[name] for results in sizes.values() for name in self.pair]
-        self.seeds = tuple(seed for seed in self.whole[0].seeds if all(seed in one.seeds for one in self.whole))
-        self.arms = [one.on(self.seeds) for one in self.whole]
+        arms = [results.arms[name] for results in sizes.values() for name in self.pair]
+        self.seeds = tuple(seed for seed in arms[0].seeds if all(seed in one.seeds for one in arms))
+        self.arms = [one.on(self.seeds) for one in arms]
         self.ours, self.theirs = self.arms[::2], self.arms[1::2]
         self.sign = -1 if self.top.direction == "maximize" else 1
         self.obstacle = unfinished or self._obstacle()
@@ -184,10 +184,19 @@ class _Climb:
         no_time, none = self.obstacle or self._time_obstacle(), dict.fromkeys(rungs)
         in_flops = none if self.obstacle else self._multipliers(lambda one, _: one.flops)
         in_time = none if no_time else self._multipliers(lambda one, seed: one.runs[seed].metrics[_SECONDS])
-        late = _why_exploratory(list(comparisons.values()), rungs)
+        exploratory = _why_exploratory(list(comparisons.values()), rungs)
         is_behind = all(self.sign * (one.finding.diff or 0) > 0 for one in comparisons.values())
         return Scaling(
-            *self.pair, comparisons, self.seeds, slope, in_flops, in_time, self.obstacle, no_time, late, is_behind
+            *self.pair,
+            comparisons,
+            self.seeds,
+            slope,
+            in_flops,
+            in_time,
+            self.obstacle,
+            no_time,
+            exploratory,
+            is_behind,
         )
 
     def _multipliers(self, cost: Callable[[ArmResult, int], float]) -> Multipliers:
@@ -233,7 +242,7 @@ class _Climb:
 
 
 def _why_exploratory(comparisons: list[Comparison], rungs: list[str]) -> str | None:
-    """A ladder may gain a size after the results, as a study may gain an arm. It may not lose one."""
+    """Returns why a trend is exploratory, if it is. A size may be added after the results, but not removed."""
     if reasons := [one.exploratory for one in comparisons if one.exploratory]:
         return reasons[0]
     declared = [one.declared_ladder or [] for one in comparisons]

@@ -39,7 +39,7 @@ def known_direction(metric: str) -> Direction | None:
 
 
 def depends_on_tokenizer(metric: str) -> bool:
-    """Whether the metric is counted per token, so that a tokenizer with shorter tokens looks better at no gain."""
+    """Whether the metric is counted per token, so that shorter tokens improve it without any real gain."""
     if metric.startswith("eval/") and not metric.startswith("eval/text/"):
         return metric.rpartition("/")[2].partition(".")[0] == "loss"  # A benchmark scores items, words or bytes.
     return not (is_per_byte(metric) or metric in ("train/seconds", "train/flops", "train/mfu"))

@@ -80,7 +80,7 @@ class Plan:
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
-        """Those of `compare`, or else each arm against the baseline and each matched control against its target."""
+        """The pairs to compare. Without `compare`, each arm meets the baseline, and each control its target too."""
         if self.study.spec.compare is not None:
             return self.study.spec.compared
         pairs = [(name, self.baseline) for name in self.arms if name != self.baseline]
@@ -122,9 +122,13 @@ class Plan:
             notes.append(f"`compare` leaves out {', '.join(idle)}, which will get no verdict.")
         measured = source_of(spec.metric, self.measurements)
         if measured and spec.tune and source_of(spec.tuning_goal[0], self.measurements) == measured:
-            notes.append(f"The arms are tuned on the items of {measured[1]} that also score them, which flatters all.")
+            notes.append(f"The arms are tuned and scored on the same items of {measured[1]}, which inflates scores.")
         if spec.direction and known_direction(spec.metric) not in (None, spec.direction):
             notes.append(f"The study is set to {spec.direction} {spec.metric}, which is the reverse of the usual.")
+        if spec.tune and spec.tune.direction:
+            metric, direction = spec.tuning_goal
+            if known_direction(metric) not in (None, direction):
+                notes.append(f"The tuning is set to {direction} {metric}, which is the reverse of the usual.")
         if spec.metric != self.written.spec.metric:
             notes.append(f"The arms have different tokenizers, so they are compared on {spec.metric}.")
         return notes
@@ -181,9 +185,9 @@ def plan_of(written: Study, arms: dict[str, Arm]) -> Plan:
         raise UserError(f"{study.path}: compare: is empty, so nothing would be tested. List a pair of arms")
     if study.spec.tune and not study.spec.tune.space:
         study = study.changed(tune=_default_search(study, arms))
-    whole = all(config.trainer.limit_test_batches is None for config in configs)  # Or else no bpb is logged.
+    logs_bpb = all(config.trainer.limit_test_batches is None for config in configs)
     # A margin that was given for the loss would mean something else in bits per byte.
-    if not study.states("metric") and not study.spec.margin and whole and _tokenizers_differ(configs):
+    if not study.states("metric") and not study.spec.margin and logs_bpb and _tokenizers_differ(configs):
         tune = study.spec.tune and dataclasses.replace(study.spec.tune, metric=study.spec.tuning_goal[0])
         study = study.changed(metric="test/bpb", tune=tune)
     return Plan(study, written, arms, baseline, listed_in(study))
@@ -210,8 +214,8 @@ def _with_budget(study: Study, baseline: Arm) -> Study:
 def _default_search(study: Study, arms: dict[str, Arm]) -> TuneSpec | None:
     """Returns the default search, which tries the base learning rate, half of it and twice it.
 
-    Where recipes give the arms different base rates, every arm tries those around each. It returns None if an arm sets
-    its own learning rate, because tuning only the others would be unfair, and also if a learning rate is 0.
+    Where recipes give the arms different base learning rates, every arm tries all their multiples. It returns None if
+    an arm sets its own learning rate, because tuning only the others would be unfair, or if a learning rate is 0.
     """
     tune, rates = study.spec.tune, {arm.config.model.optim.lr or 0 for arm in arms.values()}
     assert tune is not None
@@ -257,7 +261,7 @@ def _target(draft: Draft, arm: Arm, other: Arm, quantity: str) -> float:
     if arm.source_flops is None or other.source_flops is None:
         unknown = (arm if arm.source_flops is None else other).config.model.start.source
         raise UserError(
-            f"{draft.origin}: match: the FLOPs that trained {unknown} are not known, so none can match them"
+            f"{draft.origin}: match: the FLOPs that trained {unknown} are unknown, so they cannot be matched"
         )
     if arm.source_flops >= other.costs[quantity] + other.source_flops:
         raise UserError(f"{draft.origin}: match: its pretrained start alone took more FLOPs than {other.name} has")
@@ -289,7 +293,7 @@ def _check_against_study(arm: Arm, draft: Draft, study: Study, listed: list[Meas
     """Refuses an arm whose settings conflict with the study's, which would otherwise show only after training."""
     spec, trainer = study.spec, arm.config.trainer
     if trainer.logger is False:
-        raise SettingError("trainer.logger", "a study needs its runs in MLflow, so neither this nor fast_dev_run suits")
+        raise SettingError("trainer.logger", "a study needs its runs in MLflow, so it cannot use false or fast_dev_run")
     if listed and trainer.enable_checkpointing is False:
         raise SettingError("trainer.enable_checkpointing", "is false, and the study's `measure` needs checkpoints")
     for key, metric in spec.goal_metrics.items():

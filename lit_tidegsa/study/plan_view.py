@@ -103,7 +103,7 @@ class PlanView:
                 needs, device = self.memory[arm.name], device_for(arm.config)
                 room = f"{self.device_gb:g} GB" if self.device_gb else None
                 room = room or f"this machine's {device_bytes(device) / 1e9:.0f} GB ({device.type})"
-                cut = ", which a lower data.micro_batch_size cuts" if estimates.micro_batch(arm.config) > 1 else ""
+                cut = ", which a lower data.micro_batch_size reduces" if estimates.micro_batch(arm.config) > 1 else ""
                 more = "more trainer.devices" if arm.config.trainer.strategy == "fsdp" else "trainer.strategy: fsdp"
                 found.append(
                     f"{arm.name} needs about {needs.total / 1e9:,.0f} GB per device and cannot fit in {room}. "
@@ -162,9 +162,12 @@ class PlanView:
         )
         if spec.looks:
             looks, each_level = ", ".join(map(str, spec.looks)), level(ALPHA, spec.looks)
-            console.print(f"Looks at {looks} seeds stop the arms that are decided. Each tests at p < {each_level:.3f}.")
+            console.print(
+                f"The study is tested after {looks} seeds, each time at p < {each_level:.3f}. "
+                "An arm stops once its comparisons are decided."
+            )
         if spec.tune and spec.tune.widen and any(one.is_ordered for one in spec.tune.space.values()):
-            console.print(f"A search whose best value is at an edge takes up to {spec.tune.widen} more trials for it.")
+            console.print(f"If a best value is at the edge of a search, up to {spec.tune.widen} more trials follow.")
         if kernels := {one.backend for one in self.memory.values()} - {"torch"}:
             console.print(f"Memory is estimated for these back ends: {'; '.join(sorted(kernels))}.")
         if self.least != self.most:

@@ -1,4 +1,4 @@
-"""Gathers a study's results from MLflow alone."""
+"""Gathers the results of one size of a study from its stored runs, and tests its comparisons."""
 
 import dataclasses
 import difflib
@@ -60,15 +60,15 @@ class Tested:
         return self.finding.verdict + (" (exploratory)" if self.exploratory else "")
 
     def to_json(self) -> dict[str, Any]:
-        late = {"exploratory": self.exploratory is not None, "exploratory_because": self.exploratory}
-        return asdict(self.finding) | {"seeds": len(self.differences)} | late
+        label = {"exploratory": self.exploratory is not None, "exploratory_because": self.exploratory}
+        return asdict(self.finding) | {"seeds": len(self.differences)} | label
 
 
 @dataclass(frozen=True)
 class Effect(Tested):
     of: GridEffect
     cost_ratios: dict[str, float | None]
-    """For a main effect, the mean cost at the later value over that at the earlier. An interaction has none."""
+    """For a main effect, the mean cost after the change divided by that before it. An interaction has none."""
 
     def to_json(self) -> dict[str, Any]:
         factors = self.of.factors
@@ -191,14 +191,14 @@ def gather(
     judged = judge.findings(family, dropped, staged=is_own_question)
     judged |= judge.findings([one.contrast for one in plan.effects if one.contrast not in judged], 0, staged=False)
 
-    def late(contrast: Contrast) -> str | None:
+    def why_exploratory(contrast: Contrast) -> str | None:
         return "it was asked for with --against" if against else declared.objection(contrast, metric, direction, margin)
 
     comparisons = []
     for contrast in family[: len(pairs)]:
         ladder = design.ladder if (design := declared.design_of(contrast)) else None
-        comparisons.append(_comparison(contrast, arms, judged[contrast], late(contrast), ladder))
-    effects = [_effect(one, arms, judged[one.contrast], late(one.contrast)) for one in plan.effects]
+        comparisons.append(_comparison(contrast, arms, judged[contrast], why_exploratory(contrast), ladder))
+    effects = [_effect(one, arms, judged[one.contrast], why_exploratory(one.contrast)) for one in plan.effects]
 
     changes = (
         experiment.changes_when_bundled(study.size) if isinstance(experiment, Bundle) else changes_since(jobs, arms)
@@ -297,6 +297,6 @@ def _about_comparisons(comparisons: list[Comparison], dropped: int) -> list[str]
         if affected := [f"{one.arm} and {one.against}" for one in comparisons if condition in one.differs_in]:
             sentences.append(f"The compared runs differ in {condition}: {'; '.join(affected)}.")
     if dropped:
-        count = "1 earlier comparison" if dropped == 1 else f"{dropped} earlier comparisons"
-        sentences.append(f"Holm's correction still counts {count}, since dropped, edited or repeated.")
+        count = "1 earlier comparison that was" if dropped == 1 else f"{dropped} earlier comparisons that were"
+        sentences.append(f"Holm's correction still counts {count} later dropped, edited or repeated.")
     return sentences

@@ -13,7 +13,7 @@ from lit_tidegsa.study.looks import Looks
 from lit_tidegsa.study.stats import interval_reach
 
 Point = tuple[float, float]
-"""A run's cost and its final loss. A metric to maximise is given with its sign turned."""
+"""A run's cost and its final loss. A metric to maximise is given with its sign reversed."""
 
 _BEND = 0.5
 """The share of the gap between the curve and a straight line that is added to an interval, for the curve's own error.
@@ -24,7 +24,7 @@ On power laws with sizes up to ten times apart, the curve is off by less than th
 
 @dataclass(frozen=True)
 class Multiplier:
-    """The cost at which the other arm would reach this arm's loss, over this arm's cost."""
+    """The cost at which the other arm would reach this arm's loss, divided by this arm's cost."""
 
     value: float
     ci: tuple[float, float] | None
@@ -39,7 +39,7 @@ def multiplier(ours: Sequence[Point], theirs: Sequence[Sequence[Point]], looks: 
     Args:
         ours: This arm's run on each seed, at one size.
         theirs: The other arm's runs at every size, for each of those seeds.
-        looks: Those of the study.
+        looks: The study's looks, which widen the interval.
     """
     found = [_log_cost(loss, ladder) for (_, loss), ladder in zip(ours, theirs, strict=True)]
     logs = [curved - math.log(cost) for (cost, _), (curved, _, _) in zip(ours, found, strict=True)]

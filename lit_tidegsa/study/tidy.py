@@ -14,7 +14,7 @@ from lit_tidegsa.tracking.tags import REUSED_TAG
 if TYPE_CHECKING:
     import pandas
 
-Row = dict[str, Any]
+Record = dict[str, Any]
 
 CURVE_METRICS = [f"train/{name}" for name in ("loss", "loss_max", "lr", "grad_norm", "seconds")]
 CURVE_METRICS += [f"val/{name}" for name in ("loss", "bpb", "accuracy")]
@@ -56,7 +56,7 @@ def frames(path: Path, sizes: Sequence[str], metric: str | None) -> Frames:
     )
 
 
-def tidy_rows(reports: Sequence[Findings]) -> dict[str, list[Row]]:
+def tidy_rows(reports: Sequence[Findings]) -> dict[str, list[Record]]:
     """Returns the rows of each table of `Frames`."""
     makers = {
         "runs": _runs,
@@ -74,7 +74,7 @@ def tidy_rows(reports: Sequence[Findings]) -> dict[str, list[Row]]:
     return found | {"scaling": [row for one in ladders for row in tables.scaling(one).records]}
 
 
-def _runs(results: Results) -> Iterator[Row]:
+def _runs(results: Results) -> Iterator[Record]:
     for name, one in results.arms.items():
         facts = (one.best.tuned if one.best else {}) | one.arm.costs | {"tokens": one.arm.config.tokens}
         for seed in one.seeds:
@@ -86,7 +86,7 @@ def _runs(results: Results) -> Iterator[Row]:
                 yield row | {"run_id": None, "ended": one.failed[seed], "reused_from": None} | facts
 
 
-def _curves(results: Results) -> Iterator[Row]:
+def _curves(results: Results) -> Iterator[Record]:
     runs = {run.id: run for one in results.arms.values() for run in one.runs.values()}
     for metric in CURVE_METRICS:
         histories = results.experiment.histories([key for key, run in runs.items() if metric in run.metrics], metric)
@@ -99,7 +99,7 @@ def _curves(results: Results) -> Iterator[Row]:
                     yield row | spent | {"value": value}
 
 
-def _trials(results: Results) -> Iterator[Row]:
+def _trials(results: Results) -> Iterator[Record]:
     spec = results.plan.study.spec
     for name, one in results.arms.items():
         for trial in one.trials:

@@ -1,1 +1,1 @@
-"""The MLflow store, and the way of a run's metrics into it."""
+"""The MLflow store, and how a run's metrics get into it."""

@@ -12,7 +12,7 @@ from lit_tidegsa.util.processes import StopRequest
 
 STOP_SECONDS = 10.0
 """The most that a process waits for the server after a stop signal, summed over all its calls."""
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class BoundedClient:
@@ -42,7 +42,7 @@ class BoundedClient:
             threading.Thread(target=ask, daemon=True).start()  # A pool's threads would hold up the exit.
         while stop.seconds_waited < STOP_SECONDS:
             start = time.monotonic()
-            wait([answer], _LOOK_SECONDS)
+            wait([answer], _POLL_SECONDS)
             if stop.signal:
                 stop.seconds_waited += time.monotonic() - start
             if answer.done():

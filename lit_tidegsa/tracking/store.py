@@ -112,7 +112,7 @@ def store_exists() -> bool:
 
 
 class Store:
-    """Reads and writes runs. Opening the local store makes it if need be, and mends its paths if it has moved."""
+    """Reads and writes runs. Opening the local store makes it if need be, and repairs its paths if it has moved."""
 
     def __init__(self) -> None:
         self.root = runs_folder()
@@ -295,7 +295,7 @@ class Store:
 
     @property
     def address(self) -> str:
-        """The store's URI, fit to be shown."""
+        """The store's URI with any secret masked."""
         return without_secrets(self.uri)
 
     def serve(self, port: int) -> NoReturn:
@@ -358,7 +358,7 @@ def _create(database: Path) -> None:
 
 
 def _relocate(database: Path, artifacts: str) -> None:
-    """Mends MLflow's absolute artifact paths after a move: those in any `mlruns/artifacts` now point at this one."""
+    """Repairs MLflow's absolute artifact paths after a move: those in any `mlruns/artifacts` now point at this one."""
     with contextlib.closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         for (old,) in connection.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
             if old != artifacts and old.startswith("file:") and unquote(old).endswith("/mlruns/artifacts"):

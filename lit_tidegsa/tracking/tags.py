@@ -49,7 +49,7 @@ MEASURED_TAG = "tidegsa.measured."
 PRUNED_AT_TAG = "tidegsa.pruned_at"
 
 DESIGN_TAG = "tidegsa.design."
-"""A prefix to a number. The tag is that piece of the study's design, which so needs no artifact store."""
+"""A prefix to a number. The tag holds that piece of the study's design, so the design needs no artifact store."""
 
 CODE_TAG = "version.code"
 ACCEPTED_TAG = "tidegsa.accepted_as"

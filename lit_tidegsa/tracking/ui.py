@@ -8,7 +8,7 @@ from lit_tidegsa.util.errors import UserError
 
 
 def serve_ui(port: int) -> int:
-    """Print the page's address and serve it on 127.0.0.1 until interrupted. Returns the server's exit code."""
+    """Print the page's address and serve it on 127.0.0.1 until interrupted. The server replaces this process."""
     if not store_exists():
         log.warning(f"there are no runs in {runs_folder()} yet; the UI shows those of the folder it is started in")
     store = Store()

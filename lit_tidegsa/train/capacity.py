@@ -41,7 +41,7 @@ def ranks(config: RunConfig) -> int:
 
 
 def held(config: RunConfig, params: int) -> Held:
-    """At the least. Unless they are sharded, TIDE's tables take turns with one table's worth of gradient."""
+    """Returns a lower bound on the bytes held. Unless sharded, TIDE's tables share at most one dense gradient."""
     arch, size = config.model.arch, number_types(config.trainer.precision_name)[0].itemsize
     moments = _moments(config, params)
     if config.trainer.strategy == "fsdp":
@@ -65,7 +65,7 @@ def _moments(config: RunConfig, params: int) -> int:
 
 
 def check_fits(config: RunConfig, params: int, training: bool) -> None:
-    """Activations are left out, so a model that passes may still run out of memory. One that fails surely would."""
+    """Refuses a model that cannot fit. Activations are not counted, so one that passes may still run out of memory."""
     device, parts = device_for(config), held(config, params)
     need, what = (sum(parts), "weights, gradients and optimiser state") if training else (parts.weights, "weights")
     if device.type == "cuda":

@@ -50,7 +50,7 @@ def local(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def clip(parameters: Iterable[nn.Parameter], limit: float | None, by_value: bool) -> Tensor:
-    """Clip in place, and return the norm before."""
+    """Clips the gradients in place, and returns their norm before clipping."""
     numbers = []
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:

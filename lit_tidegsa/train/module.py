@@ -4,6 +4,7 @@ One Lightning batch is one optimiser step, and micro-batches are handled inside 
 in steps, no checkpoint falls inside an accumulation, and the batch need not divide by ranks or micro-batches.
 """
 
+import contextlib
 import dataclasses
 import uuid
 from collections.abc import Iterable
@@ -27,17 +28,18 @@ from lit_tidegsa.nn.loss import objective, score
 from lit_tidegsa.nn.seeding import seeded
 from lit_tidegsa.train import gradients, own_trainer, scores
 from lit_tidegsa.train.accumulation import Accumulation
+from lit_tidegsa.train.callbacks.admission import is_stock
 from lit_tidegsa.train.lightning_private import rewind_to_step
 from lit_tidegsa.train.optim.optimiser import Optimiser
 from lit_tidegsa.train.resume import conflicts
 from lit_tidegsa.train.row_gradients import RowGradients
-from lit_tidegsa.train.speed import number_types, prepare_to_train, uncompiled
+from lit_tidegsa.train.speed import number_types, prepare_to_train
 from lit_tidegsa.train.text_data import TextData
 from lit_tidegsa.train.warm_start import checked_source, on_top_of_source
 from lit_tidegsa.train.weights import fill
 from lit_tidegsa.util.errors import SettingError, UserError
 from lit_tidegsa.util.redaction import redacted
-from lit_tidegsa.util.torch_private import hide_from_ddp
+from lit_tidegsa.util.torch_private import hide_from_ddp, uncompiled
 
 
 class LanguageModel(lightning.LightningModule):
@@ -176,7 +178,7 @@ class LanguageModel(lightning.LightningModule):
         if self.trainer.world_size > 1:
             self.average_the_rest()
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        ours = all(type(callback).__module__.startswith(("lightning.", "lit_tidegsa.")) for callback in callbacks)
+        ours = all(is_stock(type(callback)) for callback in callbacks)
         if not (ours and self.config.model.optim.adamw_has_tables):
             for table in self.decoder.sparse_tables():  # A user's callback or optimiser expects dense gradients.
                 table.grad = None if table.grad is None else table.grad.to_dense()
@@ -230,7 +232,8 @@ class LanguageModel(lightning.LightningModule):
 
     def validation_step(self, batch: Batch) -> None:
         for micro in self.micro_batches(batch):
-            with uncompiled(self.config.model):
+            # A user's part may compile a kernel of its own, which scoring must not turn off without cause.
+            with uncompiled() if self.config.model.compile else contextlib.nullcontext():
                 scored = score(self.decoder, *micro)
             amounts = torch.stack([part.double() for part in (*scored, micro.targets != IGNORE)])
             self._sums.index_add_(1, self.groups[micro.targets.flatten().clamp(min=0)], amounts.flatten(1))

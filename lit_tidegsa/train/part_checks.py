@@ -63,7 +63,7 @@ def check_parts(config: RunConfig, matched: Collection[str] = ()) -> None:
 
     Args:
         config: A resolved config.
-        matched: The quantities on which a study matches this arm, or matches another arm to it. They are held to more.
+        matched: The quantities on which a study matches this arm with another. These must be stated more exactly.
     """
     checks = [partial(_check, part, config, matched) for part in parts_of(config.model.arch, config.model.backend)]
     for check in (*checks, partial(check_optim, config, _compute(config).device)):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class RowGradients:
-    """Give it every optimiser step's gradients, after the exchange between ranks and before clipping."""
+    """Sums each row's squared gradient norm. Give it every step's gradients, averaged over ranks and not clipped."""
 
     def __init__(self, banks: int, vocab_size: int) -> None:
         self._sums = {
@@ -21,7 +21,7 @@ class RowGradients:
 
     @torch.no_grad()
     def add(self, banks: Sequence[Tensor], embedding: Tensor | None = None) -> None:
-        """One [vocab, width] gradient a bank, and the input embedding's: dense, sparse COO or sharded.
+        """Adds one [vocab, width] gradient per bank, and the input embedding's. Each may be dense, sparse or sharded.
 
         A step that overflowed is left out, as the loss scaler leaves it out of training. Nothing waits for the device.
         """

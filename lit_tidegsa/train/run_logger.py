@@ -128,7 +128,7 @@ class RunLogger(Logger):
 
 
 def _run_to_continue(store: Store, config: RunConfig, checkpoint: Checkpoint | None) -> Run | None:
-    """Returns the checkpoint's MLflow run, unless going on in it would make a row that it has logged untrue."""
+    """Returns the checkpoint's MLflow run, unless continuing it would make a row that it has logged untrue."""
     run = store.run(checkpoint.run_id) if checkpoint else None
     if run is None or checkpoint is None or STUDY_KEY_TAG in run.tags:
         return None

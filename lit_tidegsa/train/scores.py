@@ -9,10 +9,10 @@ DECILES = 10
 UNSEEN = DECILES
 """The group of the token types that the training split lacks."""
 
+BANDS = {"": slice(None), "_rare": slice(3), "_common": slice(DECILES - 3, DECILES)}
+"""The groups that a metric's ending stands for, as in `loss_rare`."""
 _GROUPS = {
-    "loss": range(DECILES + 1),
-    "loss_rare": range(3),
-    "loss_common": range(DECILES - 3, DECILES),
+    **{f"loss{ending}": range(DECILES + 1)[band] for ending, band in BANDS.items()},
     **{f"loss_decile_{decile}": range(decile, decile + 1) for decile in range(DECILES)},
 }
 NAMES = (*_GROUPS, "ppl", "bpb", "accuracy", "tokens")
@@ -30,7 +30,7 @@ def frequency_groups(counts: Tensor) -> Tensor:
 def summarise(
     nats: list[float], hits: list[float], tokens: list[float], split_tokens: int, split_bytes: int
 ) -> dict[str, float]:
-    """The metrics from each group's summed loss, right guesses and count. One with nothing behind it is left out."""
+    """Returns the metrics, given each group's summed loss, hits and targets. A metric with no targets is left out."""
     scores = {}
     for name, groups in _GROUPS.items():
         if count := sum(tokens[group] for group in groups):

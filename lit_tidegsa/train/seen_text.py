@@ -13,9 +13,9 @@ from lit_tidegsa.util.errors import UserError
 
 
 def seen_corpora(config: RunConfig | None, fingerprint: str | None) -> list[TokenFiles]:
-    """A model's corpus, and those of its starts as far back as they can be had. Empty if its own cannot be.
+    """Returns the corpora that a model was trained on: its own, then those of the models it was warm-started from.
 
-    The arguments are the config and the data fingerprint of its run.
+    The list stops at the first that is unavailable. The arguments are the config and the data fingerprint of its run.
     """
     corpora, followed = {}, set()
     while config and fingerprint and not config.data.task_name and (files := find_tokens(config.data, fingerprint)):

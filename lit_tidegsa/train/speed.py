@@ -1,8 +1,6 @@
 """The switches that trade time and memory, and the speed that a GPU could reach."""
 
-import contextlib
 import re
-from typing import Any
 
 import torch
 
@@ -22,7 +20,7 @@ _TERAFLOPS = {
     "L4": 121,
     "GeForce RTX 4090$": 165,
 }
-"""By a pattern in the card's name: dense, in 16 bits with fp32 sums, as NVIDIA states it. The first match holds.
+"""NVIDIA's dense 16-bit peak with fp32 accumulation, by a pattern in the GPU's name. The first match is used.
 
 Lightning has such a table, but for some cards it holds the figure with sparsity, or that of another card.
 """
@@ -57,13 +55,8 @@ def prepare_to_train(decoder: Decoder, config: ModelConfig) -> None:
             layer.compile(dynamic=False)
 
 
-def uncompiled(config: ModelConfig) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which compiled layers run as written. Scoring is too brief to repay graphs of its own."""
-    return torch.compiler.set_stance("force_eager") if config.compile else contextlib.nullcontext()
-
-
 def peak_flops(device: torch.device) -> float | None:
-    """None for a CPU, an unknown card or a slice of one."""
+    """Returns the GPU's peak FLOPs per second, or None for a CPU, an unknown GPU or a MIG slice."""
     if device.type != "cuda" or "MIG" in (name := torch.cuda.get_device_name(device)):
         return None
     return next((1e12 * rate for card, rate in _TERAFLOPS.items() if re.search(rf"\b({card})\b", name)), None)

@@ -72,14 +72,14 @@ def checked_source(config: RunConfig, corpus: Corpus | None = None) -> StoredMod
     elif tokenizer.fingerprint != corpus.tokenizer_fingerprint:
         raise SettingError(
             "data.tokenizer",
-            f"gives other ids than {stored.name} was trained with. Leave it out; and if that model's is a bpe:N, "
+            f"gives different ids than {stored.name} was trained with. Leave it out; and if that model's is a bpe:N, "
             "start from its `tidegsa export`, which holds the trained tokenizer",
         )
     if (overlap := _overlap(stored, config, corpus)) is not None:
         remedy = "Name text that it has not seen as data.held_out, or keep the data settings that it was trained with"
         check_overlap(overlap, config.data, SOURCE, f"the text that {stored.name} was trained on", lambda: remedy)
     elif not config.data.task_name:
-        log.warning(f"the text that {stored.name} was trained on is not at hand, and it may hold your held-out text")
+        log.warning(f"the text that {stored.name} was trained on is not available, and may include your held-out text")
     return stored
 
 

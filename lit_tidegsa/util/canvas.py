@@ -23,6 +23,7 @@ WIDTH = 6.75
 INK, GREY = "#222222", "#767676"
 # Okabe and Ito's colours, which colour-blind readers can tell apart, without the yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A")
+MARKERS = "osD^vP<>X"
 
 _LONGEST_LABEL = 120
 _STYLE: dict[Any, Any] = {

@@ -1,4 +1,4 @@
-"""The errors a user can mend. The command line prints them without a traceback."""
+"""The errors a user can fix. The command line prints them without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ def _blank(kind: type[UserError], *arguments: object) -> UserError:
 
 
 class StoreError(UserError):
-    """MLflow cannot be reached or read. Unlike a mistake, this may pass."""
+    """MLflow cannot be reached or read. Unlike a mistake, this may be temporary."""
 
     exit_code = 1
 
@@ -32,13 +32,13 @@ class StoreRefusal(UserError):
 
 
 class DiskFullError(UserError):
-    """A disk or quota is full. What was saved before is whole, and the same command can go on once there is room."""
+    """A disk or quota is full. Earlier saves are intact, and the same command can resume once there is room."""
 
     exit_code = 1
 
     def __init__(self, place: object, problem: str) -> None:
         super().__init__(
-            f"cannot write to {place}: {problem}. What was saved before is whole; free some space and go on from it"
+            f"cannot write to {place}: {problem}. What was saved before is intact; free some space and resume from it"
         )
 
 
@@ -52,7 +52,7 @@ class SettingError(UserError):
 
 
 class ChangeASetting(UserError):
-    """A fault in a file that a setting may get round. A command that has a flag for the setting can name that."""
+    """A problem in a file that a setting can avoid. A command with a flag for that setting names the flag instead."""
 
     def __init__(self, problem: str, key: str, remedy: str) -> None:
         """`remedy` has `{}` where the setting's name goes."""

@@ -1,7 +1,9 @@
 """Every use of PyTorch's private API. Read these again before widening the range of its versions."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,7 @@ __all__ = [
     "run_backward_at_once",
     "scale_all",
     "tree_leaves",
+    "uncompiled",
 ]
 
 
@@ -46,6 +49,15 @@ def allow_recompiles(count: int) -> None:
 def keep_graphs_whole() -> None:
     """Stops `torch.compile` from cutting a graph at DDP's buckets. With a graph per layer, the two overlap anyway."""
     torch._dynamo.config.optimize_ddp = False
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which compiled code runs as written.
+
+    Scoring and checks are too brief to repay graphs of their own. The compiler also remembers the shapes that it met
+    and the code that it gave up on, and training would inherit both.
+    """
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def of_any_length(tensor: Tensor) -> Tensor:

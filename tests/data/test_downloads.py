@@ -88,7 +88,7 @@ def test_twins_are_refused_as_ambiguous(prose, tmp_path, prepare):
 def test_half_an_emoji_is_mended_and_counted(prose, jsonl, prepare, messages):
     corpus = prepare(jsonl([*prose(300), "cut \ud83d"]))
     assert corpus.fingerprint == prepare(jsonl([*prose(300), "cut \ufffd"], "mended.jsonl")).fingerprint
-    assert corpus.origin["mended_rows"] == 1 and "mended 1 row" in messages.text
+    assert corpus.origin["mended_rows"] == 1 and "repaired 1 row" in messages.text
 
 
 def test_wikitexts_rows_are_joined_into_articles(tmp_path, messages):

@@ -163,8 +163,8 @@ def test_files_as_people_save_them(name, content, read):
             "a.txt", ("\ufeff" + "🙂" * 99).encode("utf-32-le"), "line 1", "UTF-32", id="UTF-32 with few NULs"
         ),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2", "cut short.*save the file as UTF-8"),
-        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3", "mend or remove"),
-        ("a.json", '\n[\n{"text": "a"},\n{"text": }\n]', "line 4", "mend or remove"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3", "correct or remove"),
+        ("a.json", '\n[\n{"text": "a"},\n{"text": }\n]', "line 4", "correct or remove"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}\n', "line 2", "store it as a string"),
         ("a.jsonl", '{"text": {"a": "b"}}\n', "line 1", "store it as a string"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2", "body.*data.text_column"),

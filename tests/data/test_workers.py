@@ -87,7 +87,7 @@ def test_a_build_that_is_stopped_at_every_stage_ends_the_same(case, source, smal
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(segments._Writer, "add", lambda *_: pytest.fail("finished text was tokenised again"))
         corpus = prepare(source, **settings)
-    assert identity(corpus) == expected and messages.text.count("Going on from") == len(stages)
+    assert identity(corpus) == expected and messages.text.count("Resuming from") == len(stages)
     assert corpus.ids("train").size == corpus.counts.sum() == corpus.tokens["train"]
 
 
@@ -122,7 +122,7 @@ def test_a_killed_process_leaves_its_parts_and_no_workers(source, small_parts, p
         child.kill()
         child.communicate(timeout=60)  # The workers hold the pipe open for as long as they live.
     assert identity(prepare(source)) == FIRST_RELEASE["whole"][1]
-    assert "Going on from" in messages.text
+    assert "Resuming from" in messages.text
 
 
 def test_a_workers_error_keeps_its_type_and_advice(prose, jsonl, small_parts, prepare, monkeypatch):

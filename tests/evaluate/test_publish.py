@@ -126,7 +126,7 @@ def test_a_broken_store_loses_no_number(project, monkeypatch):
     )
     monkeypatch.setattr(perplexity, "measure", lambda *_: Finding("eval/quiz", {"acc": 0.25, "ppl": math.inf}))
     outcome = project("eval", "a", "--text", "tiny.yaml", "--json", "--out", "out")
-    assert outcome.code == 1 and "not saved whole" in outcome.err
+    assert outcome.code == 1 and "not fully saved" in outcome.err
     assert json.loads(outcome.out)["text"] == {"tiny.yaml": {"acc": 0.25, "ppl": None}}
     assert "0.25" in Path("out/eval/quiz.csv").read_text(encoding="utf-8")
 

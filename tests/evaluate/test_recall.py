@@ -126,6 +126,15 @@ def test_a_window_finds_only_the_deep_needles():
     assert metrics["accuracy.pairs_1.length_51"] == pytest.approx(19 / 49, abs=0.08)
 
 
+def test_a_depths_interval_counts_the_sequences_of_every_cell():
+    subject = trained_on("multi-needle", last_value, queries=1)
+    depths = [row for row in measure(subject, "multi-needle", pairs=[2, 3, 4], limit=30).rows if "depth" in row]
+    assert sum(row["answers"] for row in depths) == 90
+    for row in depths:
+        wilson = stats.binomtest(round(row["answers"] * row["accuracy"]), row["answers"]).proportion_ci(method="wilson")
+        assert (row["low"], row["high"]) == pytest.approx(tuple(wilson))
+
+
 def test_the_batch_size_changes_nothing():
     one, many = (measure(trained_on("overwrite", last_value), "overwrite", limit=7, batch_tokens=n) for n in (1, 100))
     assert (one.rows, one.inputs) == (many.rows, many.inputs)

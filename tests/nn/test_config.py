@@ -74,8 +74,9 @@ OTHERS = {
 
 def test_every_key_is_tried_and_documented():
     assert set(OTHERS) == set(ArchConfig().flat())
-    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "models.md").read_text(encoding="utf-8"), re.M)
-    assert set(ArchConfig.types()) <= set(documented)
+    page = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
+    table = "".join(re.findall(r"^\|.*", page.split("\n## Settings\n")[1].split("\n## ")[0], re.M))
+    assert sorted(re.findall(r"`([\w.]+)`", table)) == sorted(ArchConfig.types())
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from lit_tidegsa.nn.config import ArchConfig
 from lit_tidegsa.nn.decoder import Decoder, costs_of, keys_read
 from lit_tidegsa.util.errors import SettingError
 
-PAGE = (Path(__file__).parents[2] / "docs" / "mixers.md").read_text(encoding="utf-8")
-EXAMPLE, USE = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE, REFERENCE = ((DOCS / name).read_text(encoding="utf-8") for name in ("own-part.md", "parts.md"))
+EXAMPLE, USE = (re.findall(r"```python\n(.*?)```", text, re.S)[0] for text in (PAGE, REFERENCE))
 
 LAB = """
 from __future__ import annotations
@@ -130,11 +132,26 @@ def costs(settings):
     return costs_of(ArchConfig.from_dict(settings), seq_len=16, tokens=1)
 
 
-def test_the_documented_checks_run(capsys):
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        exec(USE, {})
+def test_the_documented_model_has_its_costs_and_trains_and_decodes_as_built(capsys):
+    exec(USE, names := {})
     assert capsys.readouterr().out.strip() == re.search(r"# prints (.*)", USE)[1]
+
+    model, ids = names["model"], torch.randint(256, (2, 33), generator=torch.Generator().manual_seed(0))
+    F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    torch.optim.AdamW(model.parameters()).step()
+    cache = model.new_cache()
+    assert_close(torch.cat([model(token, cache) for token in ids.split(1, dim=1)], 1), model(ids), atol=1e-5, rtol=0)
+
+
+def test_check_prints_what_the_page_shows(capsys):
+    pytest.importorskip("jsonargparse")  # The other tests here need only torch.
+    from lit_tidegsa import cli
+
+    command, shown = re.search(r"```sh\ntidegsa (check .*?)\n```.*?```text\n(.*?)```", PAGE, re.S).groups()
+    assert cli.main(["init"]) == 0
+    assert cli.main([*shlex.split(command), "--trainer.accelerator=cpu"]) == 0
+    assert shown in capsys.readouterr().out
 
 
 def test_the_documented_mixer_trains_decodes_and_is_counted(small, scrambled, ids):

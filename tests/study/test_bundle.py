@@ -72,7 +72,7 @@ def test_results_and_a_bundle_hold_the_reports_numbers_and_need_nothing_else(pro
     scores = folder / "scores.csv"
     scores.write_text(scores.read_text().replace("test/loss,2.49", "test/loss,4.49"))
     assert project("report", "bundle", "--json").json["comparisons"][0]["verdict"] == "inconclusive"
-    for damage, words in [(lambda: scores.write_text("a,b\n1,2"), "cannot be read"), (scores.unlink, "is not whole")]:
+    for damage, words in [(lambda: scores.write_text("a,b\n1,2"), "cannot be read"), (scores.unlink, "is incomplete")]:
         damage()
         outcome = project("report", "bundle")
         assert outcome.code == 2 and words in outcome.err

@@ -75,8 +75,9 @@ def test_a_grid_reports_its_effects_in_one_family_with_its_comparisons(project, 
     assert [one["p_adjusted"] for one in tests] == holm([one["p"] for one in tests])
 
     text = project("report", "study.yaml").out
-    assert f"{THETA} and {WIDTH} interact: going from 1 to 2 does better at 64 than at 32 (test/loss -0.8" in text
-    assert f"On average, {WIDTH} from 32 to 64 is better" in text and "unmatched: params ×1." in text
+    assert f"{THETA} and {WIDTH} interact: changing the first from 1 to 2 works better" in text
+    assert "when the second is 64 than when it is 32 (test/loss -0.8" in text
+    assert f"On average, changing {WIDTH} from 32 to 64 is better" in text and "unmatched: params ×1." in text
     (figure,) = project.folder.glob("mlruns/reports/*/figures/effects.svg")
     assert f"× {WIDTH}: 32 → 64" in figure.read_text()
 

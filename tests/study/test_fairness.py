@@ -86,7 +86,7 @@ def test_a_pretrained_start_is_not_free(project, study, sweep):
     results = gather(read_study(Path("study.yaml")), project.store)
     assert results.comparisons[0].cost_ratios["train_flops"] is None and results.comparisons[0].pretrained == ("warm",)
     study.write(arms=arms | {"warm": {"set": {"model.start.source": "twice.ckpt"}}})
-    assert "are not known" in project.refused("plan", "study.yaml")
+    assert "are unknown" in project.refused("plan", "study.yaml")
 
 
 @pytest.mark.parametrize(

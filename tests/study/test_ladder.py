@@ -1,12 +1,15 @@
 """Ladders, on made-up curves whose multiplier and trend are known."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import lit_tidegsa
+from lit_tidegsa.study.collect import collect, open_study
+from lit_tidegsa.study.report import summary
 from lit_tidegsa.study.scaling import multiplier, slope
 from lit_tidegsa.study.stats import Evidence, Rules, verdicts
 
@@ -104,6 +107,18 @@ def test_a_ladder_is_one_study_with_one_report(project, study, made_up):
 
     study.write(**STUDY | {"ladder": ["s", "m"]})
     assert scaling(project)["exploratory_because"] == "l left the ladder after the results"
+
+
+def test_a_comparison_that_only_one_size_makes_shows_no_multiplier_in_mlflow(project, study, made_up):
+    arms, pair = STUDY["arms"] | {"other": {"set": {THETA: 3}}}, ["new", "dense"]
+    sizes = {"s": SIZES["s"] | {"compare": [pair, ["new", "other"]]}, "m": SIZES["m"]}
+    made_up(loss, arms=arms, seeds=[0, 1], compare=[pair], sizes=sizes, ladder=list(sizes))
+    studies, experiment = open_study(Path("study.yaml"))
+    rows = {
+        row.cells["against"]: row.cells for row in summary.rows(collect(studies, experiment)) if row.name == "new (s)"
+    }
+    assert {"multiplier", "trend"} <= rows["dense"].keys()
+    assert not {"multiplier", "trend"} & rows["other"].keys() and rows["other"]["mean"] == rows["dense"]["mean"]
 
 
 def test_a_size_that_is_added_after_the_trend_was_seen_is_a_second_test(project, study, made_up):

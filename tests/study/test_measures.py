@@ -111,7 +111,7 @@ def test_a_failed_measurement_is_shown_keeps_its_checkpoint_and_is_retried(proje
     assert sweep(DENSE, **settings) == ["dense seed 0: notes.txt"]
     assert not project.checkpoint(study.runs[0]).exists()
     assert sweep(DENSE, seeds=[0], measure={"probe": ["deciles"]}, code=1) == []
-    assert "cannot take probe/deciles without" in sweep.outcome.err
+    assert "cannot measure probe/deciles without" in sweep.outcome.err
 
 
 def test_a_measurement_ends_by_the_type_of_its_error_and_not_by_its_wording(project, study, sweep, monkeypatch):

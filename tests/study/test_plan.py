@@ -154,7 +154,7 @@ def test_planning_reads_no_data_and_writes_nothing(project):
         ({"a": {}}, {"tune": {"space": LR, "metric": "test/loss"}}, ["test split"]),
         ({"a": {}}, {"tune": {"space": {"model.arch.gsa2.scaling": {"choices": ["key"]}}}}, ["no effect on any"]),
         ({"a": {}}, {"tune": {"space": {"trainer.limit_val_batches": {"choices": [1, 2]}}}}, ["cannot be tuned"]),
-        ({"a": {"match": match("params", "model.arch.vocab_size")}, "tide": TIDE}, {}, ["no token uses"]),
+        ({"a": {"match": match("params", "model.arch.vocab_size")}, "tide": TIDE}, {}, ["only adds unused rows"]),
         ({"a": {}}, {"set": {"trainer.max_time": "10m"}}, ["DD:HH:MM:SS"]),
         ({"a": {}}, {"tune": {"space": LR, "seed": 1}}, ["one of the final seeds"]),
         ({"a": {"set": {"model.optim.lr": 0.1}}}, {"tune": {"space": LR}}, ["also in tune.space"]),

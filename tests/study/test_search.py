@@ -5,7 +5,7 @@ import pytest
 
 from lit_tidegsa.study.launch.search import propose, pruning_step
 from lit_tidegsa.study.spec import TuneSpec
-from lit_tidegsa.study.tuning import Trial, best_trial, edges, next_step, reachable_choices
+from lit_tidegsa.study.tuning import Trial, best_trial, edges, next_step, opening_trials, reachable_choices
 from lit_tidegsa.tracking.store import Run
 
 LR = "model.optim.lr"
@@ -18,8 +18,10 @@ def trial(number, tuned, value, ending="completed"):
 
 def search(objective, direction="minimize", **settings):
     tune, trials = TuneSpec.from_dict(settings), []
+    opening = opening_trials(tune)
     for number in range(tune.budget):
-        tuned = propose(tune, direction, number, [(one, {}) for one in trials])
+        earlier = [(one, {}) for one in trials]
+        tuned = opening[number] if number < len(opening) else propose(tune, direction, number, earlier)
         value = objective(tuned)
         trials.append(trial(number, tuned, value, "diverged" if value is None else "completed"))
     return trials

@@ -19,5 +19,5 @@ from lit_tidegsa.study.launch import children  # noqa: E402
 from lit_tidegsa.study.report import publish  # noqa: E402
 
 children.Children._start_server = lambda _: (ours, lambda: os.waitpid(server, 0))
-publish.publish = lambda study: None
+publish.publish = lambda sizes: None
 sys.exit(main())

@@ -9,11 +9,13 @@ import lightning
 import pytest
 import torch
 import yaml
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 import lit_tidegsa
 from lit_tidegsa import LanguageModel, TextData
+from lit_tidegsa.evaluate.loading import open_subject
+from lit_tidegsa.evaluate.probes.bench import Bench
 from lit_tidegsa.util.errors import UserError
 
 BANKS = "--model.arch.tide.banks=2"
@@ -46,6 +48,21 @@ def test_a_plain_trainer_gives_the_loss_of_the_command_and_a_checkpoint_that_ope
     assert project.runs()[-1].metrics["test/loss"] == pytest.approx(expected["test/loss"], abs=1e-5)
     with pytest.raises(UserError, match="another tokenizer"):
         trainer().test(loaded, parts(tokenizer="bpe:257")[1])
+
+
+def test_the_probe_of_updates_replays_the_batches_of_the_datas_own_seed(project):
+    batches = []
+    watch = LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: batches.append(batch))
+    data, own = parts(seed=2**32 - 1)[1], trainer(max_steps=1, callbacks=[watch])
+    own.fit(parts()[0], data)
+    path, read = own.checkpoint_callback.best_model_path, batches[0].inputs.unique()
+    assert project("export", path, "exported").code == 0
+    for name in (path, "exported"):
+        subject = open_subject(name)
+        share = Bench(subject).measure("updates").metrics["steps"]
+        assert subject.data_seed == 2**32 - 1 and share == pytest.approx(
+            len(read) / int(subject.token_counts.count_nonzero())
+        )
 
 
 def test_a_checkpoint_of_the_command_loads_as_a_module(project):

@@ -153,12 +153,12 @@ def test_generation_gives_the_tokens_of_full_passes_whatever_the_cache_does(name
 
 
 def test_a_wrong_cache_is_not_handed_out_or_timed():
-    with pytest.raises(UserError, match="another output from its cache"):
+    with pytest.raises(UserError, match="different outputs from its cache"):
         scrambled("Cacheless").new_cache()
     assert scrambled("Summing").new_cache().length == 0
     with pytest.raises(UserError, match="left padding"):
         scrambled("Summing").new_cache(torch.tensor([0, 2]))
-    with pytest.raises(NotApplicable, match="another output from its cache"):
+    with pytest.raises(NotApplicable, match="different outputs from its cache"):
         Bench(Subject("model", scrambled("Cacheless"), context=16), Settings()).measure("decoding")
 
 

@@ -19,6 +19,7 @@ from lit_tidegsa.formats.checkpoint import read_checkpoint
 from lit_tidegsa.study.plan import make_plan
 from lit_tidegsa.study.spec import read_study
 from lit_tidegsa.train.optim.muon import Muon, orthogonalised
+from lit_tidegsa.train.optim.optimiser import Optimiser
 from lit_tidegsa.train.optim.schedules import learning_rate
 
 
@@ -80,6 +81,23 @@ def test_a_modern_run_equals_a_bare_loop(project):
             optimiser.step()
     assert list(project.store.history(run.id, "train/lr").values()) == pytest.approx(rates)
     assert_close(saved.weights, dict(model.state_dict()), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+@pytest.mark.parametrize(("recipe", "hidden", "factor"), [("modern", 64, 1), ("modern", 640, 0.1), ("classic", 640, 1)])
+def test_only_a_very_wide_down_projection_takes_smaller_steps(name, recipe, hidden, factor):
+    def steps(**optim):
+        config = resolved(recipe=recipe, arch={"d_model": 16, "mlp_hidden": hidden}, optim={"name": name} | optim).model
+        model = lit_tidegsa.build(config.arch.to_dict(), seed=0).double()
+        before, generator = {k: x.clone() for k, x in model.named_parameters()}, torch.Generator().manual_seed(0)
+        for x in model.parameters():
+            x.grad = torch.randn(x.shape, generator=generator, dtype=x.dtype)
+        Optimiser.of(model, config.optim).step()
+        return {key: x - before[key] for key, x in model.named_parameters()}
+
+    plain = steps(fan_in_limit=0)
+    assert any("down" in key for key in plain)
+    assert_close(steps(), {key: step * (factor if "down" in key else 1) for key, step in plain.items()})
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 100])

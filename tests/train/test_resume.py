@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import lit_tidegsa
+from lit_tidegsa.config.arguments import read_settings
 from lit_tidegsa.formats.checkpoint import read_checkpoint
 from lit_tidegsa.tracking.store import Ending
 from lit_tidegsa.train.module import LanguageModel
+from lit_tidegsa.train.resume.conflicts import on_top_of
 from lit_tidegsa.util.errors import UserError
 
 HYBRID = ["--model.arch.mixers=[gsa2, swa]", "--model.arch.tide.banks=2", "--data.micro_batch_size=2"]
@@ -77,6 +79,12 @@ def test_a_larger_max_steps_is_applied_and_recorded(project):
     assert float(run.params["resume2.cost.train_flops"]) == run.metrics["train/flops"]
     rates = project.store.history(run.id, "train/lr")
     assert rates[9] == pytest.approx(0.008) and rates[8] == 0 == rates[16]
+
+
+def test_a_checkpoint_passes_on_its_arithmetic_and_not_its_devices(project, stopped_at):
+    checkpoint = read_checkpoint(project.checkpoint(stopped_at(3, "--model.tf32=false")))
+    config = on_top_of(checkpoint, read_settings([]), training=True).config()
+    assert (config.model.tf32, config.trainer.accelerator) == (False, "auto")
 
 
 def test_a_branch_from_an_old_checkpoint_leaves_the_finished_run_alone(project, stopped_at):

@@ -72,7 +72,7 @@ def test_eval_states_the_share_that_was_trained_on(project, trained):
     outcome = project("eval", trained, "--text", "mixed.jsonl", "new.jsonl", "--json", "--no-log")
     expected = sum(text in training for text in texts) / len(texts)
     assert outcome.json["text"]["mixed.jsonl"]["overlap"] == pytest.approx(expected, abs=0.01)
-    assert "overlap" not in outcome.json["text"]["new.jsonl"] and "no held-out scores" in outcome.err
+    assert "overlap" not in outcome.json["text"]["new.jsonl"] and "not held-out scores" in outcome.err
 
 
 def test_a_run_with_overlap_is_evaluated_but_resumes_only_if_allowed(project):

@@ -54,7 +54,7 @@ def test_what_would_change_the_meaning_of_the_weights_is_refused(project, first)
     for flag, expected in {
         "--model.arch.rope_theta=500": "model.arch.rope_theta: is 10000.0 in first, not 500",
         "--model.arch.n_layers=3": "only TIDE can be added",
-        "--data.tokenizer=bytes": "gives other ids",
+        "--data.tokenizer=bytes": "gives different ids",
         "--model.start.fingerprint=abc": "not abc",
         "--model.start.source=./missing": "model.start.source: there is no checkpoint file or model folder",
     }.items():

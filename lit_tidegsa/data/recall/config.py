@@ -21,8 +21,8 @@ _FEWEST_DISTINCT = 1000
 def chance(task: str, pairs: int, writes: int, values: int) -> float:
     """The best accuracy without the skill that a task tests.
 
-    That is a guess among the values shown, or in overwrite among those that the key has had. With one needle there is
-    nothing to tell apart, so it is a guess by a model that kept nothing.
+    That is a guess among the values shown. In overwrite, it is the better of a guess among the key's own values and
+    the last value shown. With one needle there is nothing to tell apart, so it is a guess among all possible values.
     """
     if task == "overwrite":
         return 1 / min(pairs, writes)
@@ -83,19 +83,19 @@ class TaskConfig(Section):
     """The recall task that `source` names. An example is `seq_len` tokens long."""
 
     pairs: int | tuple[int, ...] = bounded(8, least=1)
-    """Keys in an example. A list is a mixture, whose entries the examples take in turn. task:needle has one."""
+    """Key-value pairs per example. Given a list, the examples cycle through it. task:needle always has one pair."""
     queries: int | None = bounded(None, least=1)
-    """Keys asked in an example, drawn with replacement; by default as many as it has pairs."""
+    """Queries per example, drawn with replacement from its keys; by default as many as it has pairs."""
     writes: int = bounded(3, least=2)
-    """task:overwrite: the values that each key gets, of which the last is the answer."""
+    """For task:overwrite, how many values each key is given. The last one is the answer."""
     keys: int = bounded(64, least=1, most=2**20)
     """The number of ids that can be keys."""
     values: int = bounded(64, least=2, most=2**20)
     """The number of ids that can be values."""
     noise: int = bounded(32, least=1, most=2**20)
-    """The needle tasks: the number of ids that the haystack is drawn from."""
+    """For the needle tasks, the number of ids that the haystack is drawn from."""
     examples: int = bounded(1000, least=1, most=1_000_000)
-    """The size of the validation split, and that of the test split."""
+    """The number of examples in the validation split, and likewise in the test split."""
 
     def check(self) -> None:
         if not self.mixture:
@@ -106,7 +106,7 @@ class TaskConfig(Section):
         return (self.pairs,) if isinstance(self.pairs, int) else self.pairs
 
     def shape(self, task: str, pairs: int, length: int) -> Shape:
-        """With a neutral value in place of each setting that `task` does not read."""
+        """Returns the shape of an example, with a neutral value for each setting that `task` does not read."""
         reads = READS[task]
         return Shape(
             task,

@@ -24,7 +24,7 @@ BLANK = 0
 _SPLITS = ("val", "test", *["train"] * 6)
 
 
-class Draws:
+class RandomStream:
     """Random numbers that follow from a name alone. Unlike numpy's or Python's, no release can change them."""
 
     def __init__(self, name: str) -> None:
@@ -62,7 +62,7 @@ class Example(NamedTuple):
     """[writes, length]: as in `Facts` at each query, and `BLANK` elsewhere. Row 0 is the target."""
 
 
-def draw_facts(draws: Draws, pairs: int, writes: int, queries: int, keys: int, values: int) -> Facts:
+def draw_facts(draws: RandomStream, pairs: int, writes: int, queries: int, keys: int, values: int) -> Facts:
     """The writes of all keys are shuffled together, so forgetting all that is old does not pass for overwriting."""
     names, written = draws.distinct(keys, pairs), draws.distinct(values, pairs * writes)
     owners = draws.distinct(pairs * writes, pairs * writes) % pairs
@@ -74,14 +74,14 @@ def draw_facts(draws: Draws, pairs: int, writes: int, queries: int, keys: int, v
 def example(shape: Shape, split: str, name: str) -> Example:
     """A hash of its ids gives each possible example to one split, so no settings train on a held-out one."""
     for attempt in itertools.count():
-        drawn = _draw(shape, Draws(f"{split}/{name}/{attempt}"))
+        drawn = _draw(shape, RandomStream(f"{split}/{name}/{attempt}"))
         mark = hashlib.blake2b(drawn.inputs.astype("<u4").tobytes(), digest_size=1).digest()[0]
         if _SPLITS[mark % len(_SPLITS)] == split:
             break
     return drawn
 
 
-def _draw(shape: Shape, draws: Draws) -> Example:
+def _draw(shape: Shape, draws: RandomStream) -> Example:
     facts = draw_facts(draws, shape.pairs, shape.writes, shape.queries, shape.keys, shape.values)
     first_key, first_value, first_noise = 1, 1 + shape.keys, 1 + shape.keys + shape.values
     order = np.arange(shape.shown)

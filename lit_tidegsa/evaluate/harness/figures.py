@@ -4,9 +4,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from lit_tidegsa.evaluate.harness.rows import Rows
 from lit_tidegsa.util.canvas import COLOURS, GREY, INK, key, label, legend, new_figure, panels
-
-Rows = list[dict[str, Any]]
 
 _Z = 1.96
 _INTERVAL = "95% interval over items"

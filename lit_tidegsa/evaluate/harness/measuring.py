@@ -14,6 +14,7 @@ import lm_eval
 from lit_tidegsa.evaluate.finding import Finding, varied
 from lit_tidegsa.evaluate.harness import figures, passages, ruler, tasks
 from lit_tidegsa.evaluate.harness.adapter import Adapter
+from lit_tidegsa.evaluate.harness.rows import Rows
 from lit_tidegsa.evaluate.harness.selection import TaskChoice
 from lit_tidegsa.evaluate.harness.suites import RULER_LENGTHS, SUITES, usual_context
 from lit_tidegsa.evaluate.scoring import BATCH_TOKENS
@@ -21,8 +22,6 @@ from lit_tidegsa.evaluate.subject import Subject
 from lit_tidegsa.util.console import log
 from lit_tidegsa.util.errors import UserError
 from lit_tidegsa.util.files import digest
-
-Rows = list[dict[str, Any]]
 
 _RULER_ITEMS = 500
 
@@ -87,16 +86,14 @@ def summarise(name: str, choices: list[TaskChoice], found: Mapping[str, Finding]
     parts = {"mean": list(values), **suite.parts}
     metrics = {part: statistics.fmean(values[task] for task in members) for part, members in parts.items()}
     key = settings.key(name, [choice for choice in choices if choice.name in suite.tasks])
-    caption = (
-        f"Means over tasks, of which each weighs the same. {name} is the customary set, which a paper's may not be."
-    )
+    caption = f"Each mean weights its tasks equally. {name} is the customary set of tasks, and a paper may use another."
     inputs = digest([found[task].inputs for task in suite.tasks])
     return Finding(key, metrics, table, lambda: figures.by_task(key, table, metrics["mean"]), caption, inputs)
 
 
 def _ruler(subject: Subject, choice: TaskChoice, settings: HarnessSettings) -> Finding:
     if settings.shots:
-        raise UserError(f"{choice.name}: has no examples apart from the rows that are scored; leave out --shots")
+        raise UserError(f"{choice.name}: has no few-shot examples apart from the scored rows; leave out --shots")
     # Some generators overshoot their length by a few tokens, and truncating the prompt could remove the needle.
     adapter = Adapter(subject, settings.context or sys.maxsize, settings.batch_tokens)
     rows: Rows = []

@@ -13,6 +13,7 @@ from lit_tidegsa.util.errors import UserError
 Rows = list[dict[str, Any]]
 
 _ARTICLE = re.compile(r"\n(?= ?= [^=\n][^\n]* = ?$)", re.MULTILINE)
+"""Cuts WikiText into lm-eval's pages. Unlike `data.units.articles`, it also cuts at a title-like row of a table."""
 
 
 def read_rows(path: Path, task: str) -> Rows:

@@ -84,7 +84,7 @@ def load(choice: TaskChoice, shots: int | None = None) -> dict[str, Any]:
         apart = task.has_training_docs() or task.fewshot_cfg.split or task.fewshot_cfg.samples
         wanted = (task.config.num_fewshot or 0) if shots is None else shots
         if (wanted and choice.rows) or (shots and not apart):
-            raise UserError(f"{name}: has no examples apart from the rows that are scored; use --shots 0")
+            raise UserError(f"{name}: has no few-shot examples apart from the scored rows; use --shots 0")
         task.set_config("num_fewshot", wanted)
         task.set_fewshot_seed(_FEWSHOT_SEED)
         if name in RULER_QA and not (choice.definition and choice.name == name):

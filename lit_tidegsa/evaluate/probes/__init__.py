@@ -27,20 +27,20 @@ class Settings(Options):
     split: Literal["test", "val"] | None = None
     """Which of the run's held-out splits to read; by default test."""
     tokens: int | None = bounded(None, least=1)
-    """The most tokens to read; by default the probe's own number, or else all."""
+    """Maximum tokens to read; by default the probe's own limit, or the whole text if it has none."""
     length: int | None = bounded(None, least=1)
     """Tokens per window; by default the training length."""
     reach: int | None = bounded(None, least=1)
-    """Go up to N times the length of a window; by default 4."""
+    """The longest sequence to try, as a multiple of the window length; by default 4."""
     batch: int | None = bounded(None, least=1)
-    """Sequences at once; by default 1."""
+    """Sequences per batch; by default 1."""
     pairs: str | None = None
     """For separation: a CSV file with the columns template, first, second and perhaps group; by default the built-in
     pairs."""
     words: tuple[str, ...] = ()
     """For nearest: the tokens to look up; by default a few rare and common ones."""
     against: str | None = None
-    """Give the difference from this model."""
+    """A second model to compare with. Each metric becomes the first model's value minus this one's."""
 
     def __post_init__(self) -> None:
         for name in ("text", "pairs", "against"):
@@ -164,7 +164,7 @@ PROBES = {
     ),
     "half-life": Probe(
         "half_life.half_life",
-        "how many tokens a memory keeps what is written",
+        "for how many tokens a memory keeps what is written to it",
         f"{_STAGE}/{{decay_half_life,write_half_life,retained}}",
         _TEXT,
         16_384,

@@ -27,7 +27,7 @@ from lit_tidegsa.util.progress import tracked
 
 T = TypeVar("T")
 
-_TOKENS_A_PASS = 4096
+_TOKENS_PER_PASS = 4096
 
 
 class Bench:
@@ -36,6 +36,8 @@ class Bench:
     def __init__(self, subject: Subject, settings: Settings | None = None, other: Subject | None = None) -> None:
         self.subject, self.model, self.other = subject, subject.model, other
         self.settings = settings or Settings()
+        if self.settings.against and other is None:
+            raise UserError(f"against: open {self.settings.against} too, and pass it to Bench as `other`")
         self.length = self.settings.length or subject.context
         self.reach, self.batch = self.settings.reach or USUAL_REACH, self.settings.batch or USUAL_BATCH
         self.text = ProbeText(subject, self.settings)
@@ -48,12 +50,13 @@ class Bench:
         probe = find_probe(name)
         self.tokens, self._name, self._sample = self.settings.tokens or probe.tokens, name, None
         result = self._run(probe)
-        if self.other is not None and "against" in probe.reads:
-            result = compared(result, self._twin(self.other)._run(probe), self.subject.name, self.other.name)
+        other = self.other if "against" in probe.reads else None
+        if other is not None:
+            result = compared(result, self._twin(other)._run(probe), self.subject.name, other.name)
         sample = cast(Sample | None, self._sample)
         inputs = [result.inputs, sample and sample.digest]
-        if self.other is not None and "against" in probe.reads:
-            inputs.append([float(tensor.sum(dtype=torch.float64)) for tensor in self.other.model.parameters()])
+        if other is not None:
+            inputs.append([float(tensor.sum(dtype=torch.float64)) for tensor in other.model.parameters()])
         caption = f"{result.caption} {sample.description}" if sample else result.caption
         key = varied(f"probe/{name}", **self._departures(probe))
         return Finding(key, result.metrics, result.rows, result.draw, caption, digest(inputs))
@@ -78,7 +81,7 @@ class Bench:
 
     def passes(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Yield a few rows of each tensor at a time, on the model's device."""
-        rows = max(1, _TOKENS_A_PASS // tensors[0].shape[1])
+        rows = max(1, _TOKENS_PER_PASS // tensors[0].shape[1])
         for start in self.tracked(range(0, len(tensors[0]), rows)):
             yield tuple(tensor[start : start + rows].to(self.subject.device) for tensor in tensors)
 

@@ -36,6 +36,6 @@ def compared(ours: Result, theirs: Result, name: str, other: str) -> Result:
         {key: value - theirs.metrics[key] for key, value in ours.metrics.items() if key in theirs.metrics},
         rows,
         figure(*panels, columns=max(2, across)),
-        f"{name} (model) minus {other} (against), on the same input: each metric is a difference. {ours.caption}",
+        f"Each metric is {name} (model) minus {other} (against), on the same input. {ours.caption}",
         ours.inputs,
     )

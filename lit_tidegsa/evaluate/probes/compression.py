@@ -30,7 +30,7 @@ def bits(bench: Bench) -> Result:
     for size in bench.tracked((8, 4)):
         _try(bench, trials, f"bits_{size}", f"{size}bit")
     bars = Panel(trials.rows[1:], "form", "increase", "tables", "rise in loss (nats)", kind="bars", error="error")
-    caption = f"The tables are really packed, and their bytes include the scales. {ERRORS}"
+    caption = f"The tables are stored at each bit width, and their size in bytes includes the scales. {ERRORS}"
     return Result(trials.metrics(), trials.rows, figure(_by_size(trials, "points", "form"), bars), caption)
 
 
@@ -42,8 +42,8 @@ def rank(bench: Bench) -> Result:
     ]
     by_cut = Panel(rises, "cut", "ppl_increase_%", "rank removed (%)", "rise in perplexity (%)", from_zero=True)
     caption = (
-        f"`cut_P` keeps each table's ⌈(1 − P/100) · {width}⌉ largest singular values. Both factors are counted, so a "
-        f"slight cut may save no bytes. {ERRORS}"
+        f"`cut_P` keeps each table's ⌈(1 − P/100) · {width}⌉ largest singular values. The size counts both factors, "
+        f"so a small cut may save no bytes. {ERRORS}"
     )
     return Result(trials.metrics(), trials.rows, figure(by_cut, _by_size(trials, "lines", None)), caption)
 

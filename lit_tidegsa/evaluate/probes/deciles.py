@@ -34,6 +34,6 @@ def deciles(bench: Bench) -> Result:
     sizes = Panel(rows, "decile", "targets", DECILE_AXIS, "targets scored", log="y")
     caption = (
         "Each decile has a tenth of the token types seen in training; the counts are of the training split. "
-        "Few targets stand behind the rare deciles."
+        "The rare deciles have few targets, so their losses are noisy."
     )
     return Result(metrics, rows, figure(curve, sizes), caption, digest(groups.tolist()), (curve,))

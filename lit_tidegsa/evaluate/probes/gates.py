@@ -53,6 +53,7 @@ def gates(bench: Bench) -> Result:
     ]
     metrics = {f"{Place(row['layer'], row['stage'])}/{row['gate']}": row["mean"] for row in rows}
     caption = (
-        f"Over tokens, heads and channels. The metrics are means, and the quantiles are good to {top / _BINS / 2}."
+        "The distributions are over tokens, heads and channels. The metrics are their means, and the quantiles are "
+        f"accurate to within {top / _BINS / 2}."
     )
     return Result(means_over_layers(metrics), rows, figure(*panels), caption)

@@ -20,7 +20,7 @@ _NEIGHBOURS, _MOST_QUERIES, _EXAMPLES, _AT_ONCE = 10, 2000, 4, 512
 def distance(bench: Bench) -> Result:
     banks, arch = len(bench.banks(with_tables=True).tables), bench.model.arch
     if arch.bank_size != arch.d_model:
-        raise NotApplicable("its banks and its embedding differ in width, so rows have no angle; see `neighbours`")
+        raise NotApplicable("its banks and its embedding differ in width, so they have no cosine; use `neighbours`")
     ids, pairs, from_input = _ids(bench), torch.zeros(banks + 1, banks + 1, dtype=torch.float64), []
     for some in bench.tracked(ids.split(_AT_ONCE)):
         unit = torch.stack([_directions(bench, table, some) for table in range(banks + 1)], 1)
@@ -37,7 +37,10 @@ def distance(bench: Bench) -> Result:
         for other, value in zip(names, line, strict=True)
     ]
     heat = Panel(cells, "other", "distance", "table", "mean cosine distance", "table", kind="heat", from_zero=True)
-    caption = f"1 − cos of a token's rows in two tables, over {len(ids):,} tokens. Unrelated tables give 1."
+    caption = (
+        f"The cosine distance (1 − cos) between a token's rows in two tables, averaged over {len(ids):,} tokens. "
+        "E is the input embedding. Unrelated tables give 1."
+    )
     return Result(metrics, rows, figure(heat, by_decile), caption, digest(ids.tolist()))
 
 
@@ -47,8 +50,8 @@ def neighbours(bench: Bench) -> Result:
     overlap = _jaccard(_nearest(bench, queries))
     metrics, rows, panel = _by_bank(bench, "jaccard", "Jaccard overlap with E's neighbours", queries, overlap)
     caption = (
-        f"Shared over all distinct tokens among the {_NEIGHBOURS} cosine neighbours in a bank and in the input "
-        f"embedding, for {len(queries):,} of {len(ids):,} tokens. Unrelated tables give about "
+        f"The Jaccard overlap between a token's {_NEIGHBOURS} nearest neighbours by cosine in a bank and in the input "
+        f"embedding E, for {len(queries):,} of {len(ids):,} tokens. Unrelated tables give about "
         f"{_NEIGHBOURS / (2 * len(ids)):.1g}."
     )
     return Result(metrics, rows, figure(panel), caption, digest(ids.tolist()))

@@ -62,10 +62,9 @@ def half_life(bench: Bench) -> Result:
             )
         )
     caption = (
-        "`decay_half_life` is ln 2 over a channel's mean −log α, for the median channel; it is blank with no "
-        "decay. `write_half_life` follows "
-        f"single writes through the later decays and erases, for up to {span} tokens, until on average half their norm "
-        "is left; it is blank if more is left by then. `retained` is what is left at that limit."
+        "`decay_half_life` is the median over channels of ln 2 / mean(−log α), and is blank with no decay. "
+        "`write_half_life` is the number of tokens after which later decay and erasing leave half of a write's norm, "
+        f"on average. It is blank if that takes over {span} tokens. `retained` is the fraction left after {span}."
     )
     return Result(means_over_layers(metrics), rows, figure(*panels), caption)
 

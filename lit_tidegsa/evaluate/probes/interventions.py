@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from lit_tidegsa.evaluate.probes.bench import Bench
 from lit_tidegsa.evaluate.probes.figures import Panel, figure
-from lit_tidegsa.evaluate.probes.result import BANDS, Result
+from lit_tidegsa.evaluate.probes.result import Result
 from lit_tidegsa.evaluate.probes.trials import ERRORS, Trials
-from lit_tidegsa.train.scores import DECILES
+from lit_tidegsa.train.scores import BANDS, DECILES
 
 Swap = Callable[[Tensor], Tensor]
 """Maps the true ids of some windows, [B, T], to the ids that the memory is given."""
@@ -28,7 +28,7 @@ def removal(bench: Bench) -> Result:
         Panel(rows, "layer", "increase", "layer without memory", "rise in loss (nats)", kind="bars", error="error"),
         Panel(rows[:-1], "layer", "ppl_increase_%", "layer without memory", "rise in perplexity (%)", log="y"),
     ]
-    caption = f"It shows what this checkpoint depends on, not where a retrained one would need memory. {ERRORS}"
+    caption = f"This shows what the trained model depends on, not where a retrained one would need memory. {ERRORS}"
     return Result(trials.metrics(), trials.rows, figure(*panels), caption)
 
 
@@ -50,9 +50,9 @@ def identity(bench: Bench) -> Result:
         error="error",
     )
     caption = (
-        "Only the memory is misled: the input embedding gets the true ids. `random` is any other token, `previous` "
-        "the one before, and `same_decile` another as frequent, which `rare_only` and `common_only` do for three "
-        f"deciles each. {ERRORS}"
+        "Only the memory gets wrong ids, and the input embedding gets the true ones. `random` gives it any other "
+        "token, `previous` the token before, and `same_decile` another token of the same frequency decile. `rare_only` "
+        f"and `common_only` do the last for only the three rarest or the three commonest deciles. {ERRORS}"
     )
     return Result(trials.metrics(), trials.rows, figure(bars), caption)
 

@@ -57,7 +57,7 @@ def offload(bench: Bench) -> Result:
     ]
     machine = hardware(bench.model.norm.weight)
     caption = (
-        f"{decoded.shape[1]} steps of a batch of {batch}, fed real text, after {len(warming):,} other tokens have "
+        f"Timed over {decoded.shape[1]} steps of real text at batch size {batch}, after {len(warming):,} other tokens "
         "filled the caches. `cache_P` holds P% of each table's rows. Mapped pages are dropped after every step, so a "
         "miss goes to the disk. `resident_bytes` is the cache plus the pages of one step, `disk_bytes` what the system "
         f"read per step, and `logit_error` the largest difference from the tables in memory. On {machine}."

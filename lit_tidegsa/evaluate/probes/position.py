@@ -11,7 +11,7 @@ from lit_tidegsa.evaluate.probes.bench import Bench
 from lit_tidegsa.evaluate.probes.figures import Panel, figure, series
 from lit_tidegsa.evaluate.probes.result import Result, Row, standard_error
 
-_BINS_A_LENGTH, _MOST_BINS = 8, 32
+_BINS_PER_LENGTH, _MOST_BINS = 8, 32
 
 
 def position(bench: Bench) -> Result:
@@ -26,7 +26,7 @@ def position(bench: Bench) -> Result:
     def mean(values: Tensor, at: slice) -> float:
         return float(values[:, at].sum() / sample.scored[:, at].sum())
 
-    bins = min(_BINS_A_LENGTH * reach, _MOST_BINS, length * reach)
+    bins = min(_BINS_PER_LENGTH * reach, _MOST_BINS, length * reach)
     rows: list[Row] = []
     for start, stop in itertools.pairwise(index * length * reach // bins for index in range(bins + 1)):
         at = slice(start, stop)

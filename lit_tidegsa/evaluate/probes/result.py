@@ -9,12 +9,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lit_tidegsa.evaluate.probes.figures import Panel
-from lit_tidegsa.train.scores import DECILES, UNSEEN
+from lit_tidegsa.train.scores import BANDS, DECILES, UNSEEN
 
 Row = dict[str, Any]
 
-BANDS = {"": slice(None), "_rare": slice(3), "_common": slice(DECILES - 3, DECILES)}
-"""The groups that a metric's ending stands for, as in `loss_rare`."""
 DECILE_AXIS = "frequency decile (0 is the rarest)"
 
 

@@ -79,11 +79,11 @@ def separation(bench: Bench) -> Result:
     )
     caption = (
         "Mean distance between the residual streams at each word's last token; `normalised` scales both to unit length "
-        "first, so that growing norms do not pass for separation. `one_token` pairs differ in that token alone. "
-        "`split` pairs also differ before it, and may even share it, so they are kept apart."
+        "first, so that growing norms do not count as separation. `one_token` pairs differ in that token alone. "
+        "`split` pairs also differ before it, and may even share it, so they are reported separately."
     )
     if lost := len(pairs) - len(texts) // 2:
-        caption += f" {lost} pairs are left out, whose words get the same tokens."
+        caption += f" {lost} pairs are left out because both words get the same tokens."
     return Result(
         metrics, rows, figure(*panels, columns=max(2, across)), caption, digest([texts, list(members.items())]), curves
     )

@@ -73,8 +73,9 @@ def slots(bench: Bench) -> Result:
             )
         )
     caption = (
-        "Effective numbers (exp of the entropy of the shares of squared weight), as means over heads: `slots` over the "
-        "whole text, `per_token` within one token's code, and `directions` over the codes' principal axes, which is 1 "
-        f"if all tokens share a code. `idle` is the share of slots with under {_IDLE:.0%} of an even share."
+        "Each value is an effective number (exp of the entropy of the normalised squared weights), averaged over "
+        "heads. `slots` counts the slots used over the whole text, and `per_token` those used by one token. "
+        "`directions` counts the codes' principal axes, and is 1 if all tokens have the same code. `idle` is the "
+        f"fraction of slots that get under {_IDLE:.0%} of an equal share."
     )
     return Result(means_over_layers(metrics), rows, figure(*panels), caption)

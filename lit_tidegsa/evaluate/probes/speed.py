@@ -50,7 +50,7 @@ def decoding(bench: Bench) -> Result:
         row["ms"] = statistics.median(times[row["length"]])
         row["tokens_per_s"] = 1e3 * batch / row["ms"]
     caption = (
-        f"`ms` is the median of {_DECODED} steps of a batch of {batch}, after a prompt of random ids of each length."
+        f"`ms` is the median of {_DECODED} steps at batch size {batch}, after a prompt of random ids of each length."
     )
     return _result(bench, rows, {"ms": "ms per step", "cache_bytes": "bytes in the cache", "prefill_ms": None}, caption)
 

@@ -59,6 +59,7 @@ def states(bench: Bench) -> Result:
     ]
     caption = (
         f"Means over heads and windows. The metrics `norm` and `rank` are at {length:,} tokens (dotted), and "
-        f"`growth` is the norm at {end:,} over that. The rank is exp of the entropy of the squared singular values."
+        f"`growth` is the norm at {end:,} tokens divided by `norm`. The rank is exp of the entropy of the "
+        "normalised squared singular values."
     )
     return Result(means_over_layers(metrics), rows, figure(*panels), caption, length)

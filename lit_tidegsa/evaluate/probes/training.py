@@ -7,16 +7,16 @@ from lit_tidegsa.data.batches import TrainingBatches
 from lit_tidegsa.evaluate.finding import NotApplicable
 from lit_tidegsa.evaluate.probes.bench import Bench
 from lit_tidegsa.evaluate.probes.figures import Panel, figure, series
-from lit_tidegsa.evaluate.probes.result import BANDS, DECILE_AXIS, Result, Row, banded, by_group
-from lit_tidegsa.train.scores import DECILES, UNSEEN
+from lit_tidegsa.evaluate.probes.result import DECILE_AXIS, Result, Row, banded, by_group
+from lit_tidegsa.train.scores import BANDS, DECILES, UNSEEN
 
 
 def updates(bench: Bench) -> Result:
     subject, groups, counts = bench.subject, bench.groups(), bench.counts
     if subject.config is None or not subject.step:
-        raise NotApplicable("the model has no training steps of ours to replay")
+        raise NotApplicable("the model has no lit_tidegsa training steps to replay")
     assert counts is not None
-    batches = TrainingBatches(bench.text.corpus, subject.config.data, subject.config.seed_everything)
+    batches = TrainingBatches(bench.text.corpus, subject.config.data, subject.data_seed)
     touched = np.zeros(len(groups), np.int64)
     for step in bench.tracked(range(subject.step)):
         touched[batches.get(step).inputs.numpy()] += 1  # An id that repeats within a step adds 1 once.
@@ -41,7 +41,7 @@ def updates(bench: Bench) -> Result:
     ]
     caption = (
         f"Means over each decile's rows, from a replay of the run's τ = {subject.step:,} batches of BT = {size:,} "
-        "tokens. The formula takes positions to be independent; words come in bursts, which lowers the count."
+        "tokens. The formula assumes independent positions, but words come in bursts, which lowers the count."
     )
     metrics["untouched"] = float(sums["untouched"].sum() / types.sum())
     return Result(metrics, rows, figure(*panels), caption, subject.data_fingerprint)
@@ -74,8 +74,9 @@ def gradients(bench: Bench) -> Result:
         if shown
     ]
     caption = (
-        f"A row's squared gradient norm before clipping, summed over {steps:,} steps; means over each decile's rows. "
-        "`steps` counts those that gave a row any gradient, and `ratio` is all banks over the input embedding."
+        f"A row's squared gradient norm before clipping, summed over {steps:,} steps and averaged by decile. "
+        "`steps` counts the steps that gave a row any gradient. `ratio` is the energy of all banks divided by that of "
+        "the input embedding."
     )
     if bench.model.arch.tie_embeddings:
         caption += " The embedding is tied, so its gradient includes the head's, which reaches every row at every step."

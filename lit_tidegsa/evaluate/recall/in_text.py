@@ -8,7 +8,7 @@ A sequence asks for one key, since text would have to show each answer before th
 import numpy as np
 
 from lit_tidegsa.data.recall.config import READS, TaskConfig, chance
-from lit_tidegsa.data.recall.tasks import Draws, draw_facts
+from lit_tidegsa.data.recall.tasks import RandomStream, draw_facts
 from lit_tidegsa.evaluate.finding import NotApplicable
 from lit_tidegsa.evaluate.recall.quiz import Cell, DoesNotFit, Quiz
 from lit_tidegsa.evaluate.scoring import opening_of
@@ -77,7 +77,7 @@ class InText:
     def quiz(self, cell: Cell, index: int) -> Quiz:
         if cell.pairs > len(KEYS):
             raise DoesNotFit(f"there are {len(KEYS)} words for keys")
-        draws = Draws(f"text/{self.task}/{cell.pairs}/{index}")
+        draws = RandomStream(f"text/{self.task}/{cell.pairs}/{index}")
         facts = draw_facts(draws, cell.pairs, self.writes, 1, len(KEYS), self.values)
         stating, asking = (_CHANGE, _AFTER_CHANGES) if self.writes > 1 else (_STATEMENT, _QUESTION)
         stated = [f"{stating.format(KEYS[k])} {CODES[v]}." for k, v in zip(facts.keys, facts.values, strict=True)]

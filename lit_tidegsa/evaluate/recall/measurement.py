@@ -86,8 +86,8 @@ def measure(
     caption = (
         f"{form.description} {examples:,} examples per cell, with 95% intervals. The overall numbers pool the answers "
         f"of the main cells{f'; {len(left_out)} more of those do not fit' if left_out else ''}. "
-        f"Chance is {_CHANCE[name]}. Loss is in nats per answer, and without recall it is at least "
-        f"{math.log(form.values):.2f}.{' A stale answer is an overwritten value.' if 'stale' in metrics else ''}"
+        f"Chance is {_CHANCE[name]}. Loss is in nats per answer, and a model that ignores the values shown gets at "
+        f"least {math.log(form.values):.2f}.{' A stale answer is an overwritten value.' if 'stale' in metrics else ''}"
     )
     key = varied(f"eval/{name}", pairs=_joined(pairs), lengths=_joined(lengths), limit=limit)
     inputs = digest([tasks.FORMAT, form.identity, examples, main])
@@ -113,7 +113,8 @@ def _mark_cells(
 
     A cell is left out if any of its examples does not fit, since scoring only the others would inflate its accuracy.
     """
-    marks, left_out = {}, {}
+    marks: dict[Cell, Marks] = {}
+    left_out: dict[Cell, str] = {}
     for cell in cells:
         label = f"{cell.pairs} {'pairs' if cell.pairs > 1 else 'pair'} in {cell.length} tokens"
         try:
@@ -124,7 +125,7 @@ def _mark_cells(
         require_causal_model(subject.model, max(cell.length, subject.context))
         size, chance = max(1, batch_tokens // cell.length), form.chance(cell.pairs)
         batches = [
-            mark(subject, quizzes[first : first + size], first, chance)
+            mark(subject, quizzes[first : first + size], len(marks) * examples + first, chance)
             for first in tracked(range(0, examples, size), f"{name}, {label}")
         ]
         marks[cell] = Marks.pooled(batches)

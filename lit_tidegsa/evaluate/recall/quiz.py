@@ -74,7 +74,7 @@ class Marks:
     chances: np.ndarray
     depths: np.ndarray
     sequences: np.ndarray
-    """The index of the answer's sequence within its cell."""
+    """The number of the answer's sequence. Cells that are pooled must not share a number."""
 
     @classmethod
     def pooled(cls, parts: list[Self]) -> Self:
@@ -100,7 +100,7 @@ class Marks:
 
 @torch.no_grad()
 def mark(subject: Subject, quizzes: list[Quiz], first: int, chance: float) -> Marks:
-    """Scores a batch of quizzes, of which the first has the index `first`.
+    """Scores a batch of quizzes, whose sequences are numbered from `first`.
 
     An answer is right if greedy decoding would give every token of it.
     """

@@ -1,6 +1,6 @@
 """TIDE (arXiv:2605.06216): token-memory banks, looked up once per pass and routed into the layers.
 
-It is no `TokenMemory`, because its routers are parameters of the layers and read the MLP's input.
+It is not a `TokenMemory`, because its routers are parameters of the layers and read the MLP's input.
 """
 
 from typing import ClassVar, cast

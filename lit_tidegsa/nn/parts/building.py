@@ -14,9 +14,10 @@ from lit_tidegsa.nn.parts.kinds import MEMORY, MIXER, MLP, Named
 from lit_tidegsa.nn.parts.lookup import find
 from lit_tidegsa.nn.parts.options import check_options, converted
 from lit_tidegsa.nn.parts.outputs import output_layers, stuck_at_zero
-from lit_tidegsa.nn.parts.probing import call_part, random_inputs, uncompiled
+from lit_tidegsa.nn.parts.probing import call_part, random_inputs
 from lit_tidegsa.nn.seeding import Rebuild, build_reseedable, seeded
 from lit_tidegsa.util.errors import SettingError
+from lit_tidegsa.util.torch_private import uncompiled
 
 _PROBE_LENGTH = 64
 

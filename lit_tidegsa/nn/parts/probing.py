@@ -1,8 +1,6 @@
 """Calls a part of any kind on its own, as a map from [B, T, …] to [B, T, d_model]."""
 
-import contextlib
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -17,14 +15,6 @@ from lit_tidegsa.nn.parts.kinds import MIXER, MLP, Named
 def with_loss(returned: Any) -> tuple[Any, Any]:
     """Splits what a part returned into its output and its auxiliary loss, which is None if it gave none."""
     return returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
-
-
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which `torch.compile` is off.
-
-    The compiler remembers the shapes that it met and the code that it gave up on, and training would inherit both.
-    """
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def random_inputs(part: Named, arch: ArchConfig, rows: int, length: int, generator: torch.Generator) -> Tensor:

@@ -100,7 +100,7 @@ class Children:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-m", forkserver.__name__, str(theirs.fileno())],
-                env=os.environ | forkserver.IMPORT_ENVIRONMENT,
+                env={"GLIBC_TUNABLES": forkserver.ALLOCATOR, **os.environ, **forkserver.IMPORT_ENVIRONMENT},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

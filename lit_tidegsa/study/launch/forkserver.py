@@ -36,6 +36,11 @@ IMPORT_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": os.environ.get("MLFLOW_DISABLE_TELEMETRY", "true"),
 }
 """These variables keep the imports from starting a thread or the CUDA driver. No child inherits them."""
+ALLOCATOR = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000:glibc.malloc.trim_threshold=0x20000000"
+"""The server's `GLIBC_TUNABLES`, which hold in its forks: use huge pages, and keep up to 512 MB of freed memory.
+
+Otherwise every step on a CPU has the kernel clear fresh pages for its tensors. No result depends on them.
+"""
 
 _LIBRARIES = (
     "torch._dynamo",

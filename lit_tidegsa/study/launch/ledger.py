@@ -89,14 +89,14 @@ class Ledger:
             )
         if last and last.is_tuned and self.spec.tune is None and not study.states("tune"):
             raise UserError(
-                f"{path}: an arm now sets its own learning rate, so no arm would be tuned, as all were before. "
+                f"{path}: an arm now sets its own learning rate, which turns off the tuning that every arm had before. "
                 "Remove that setting, or add `tune: false` to compare them all untuned"
             )
         if not old_runs and (objection := versions.objection(self.jobs)):
             raise UserError(f"{path}: {objection}")
 
     def start_size(self) -> None:
-        """Takes up what the ladder's size below has found since this ledger was opened."""
+        """Starts each search from the learning rate that the next smaller size chose after this ledger was opened."""
         if self._lower_size():
             with self.claims.locked("design"):
                 stored = Experiment.read(self.store, self.spec.name)
@@ -109,9 +109,10 @@ class Ledger:
         return below.get(self.plan.study.size or "") if self.jobs.has_default_search else None
 
     def _start_above_lower_size(self, stored: Experiment) -> None:
-        """Notes for each arm that its search starts at its best rate one size below, relative to the base rates.
+        """Notes for each arm that its search starts at the best learning rate of the next smaller size.
 
-        The note is made once, and never for an arm that has begun its search, so later sweeps find the same trials.
+        The note holds that learning rate as a multiple of the base one. It is made once, and never for an arm that has
+        begun its search, so later sweeps find the same trials.
         """
         self.jobs.start_from(stored.tags)
         if (size := self._lower_size()) is None or stored.latest_design(size) is None:
@@ -273,6 +274,6 @@ class Ledger:
         curve = self.store.history(run.id, self.spec.tuning_goal[0])
         return {step: value for step, value in curve.items() if step <= int(run.tags.get(PRUNED_AT_TAG, step))}
 
-    def _earlier(self, job: Job) -> list[tuple[Trial, search.Curve]]:
+    def _earlier(self, job: Job) -> list[tuple[Trial, search.TrialCurve]]:
         trials = [trial for trial in self.jobs.trials(job.arm) if trial.number < (job.trial or 0)]
         return [(trial, self._curve(trial.run)) for trial in trials]

@@ -47,16 +47,16 @@ class Retention:
         return freed
 
     def _is_kept(self, job: Job) -> bool:
-        if _keeper(self._study).keeps(job):
+        if _policy_of(self._study).keeps(job):
             return True
         for design in self._other_files:
-            keeper = KeepPolicy(design.keep_checkpoints, tuple(design.seeds))
-            if keeper.keeps(job) and _share_runs(job, list(design.resolved_arms().values())):
+            policy = KeepPolicy(design.keep_checkpoints, tuple(design.seeds))
+            if policy.keeps(job) and _share_runs(job, list(design.resolved_arms().values())):
                 return True
         vocabulary = job.arm.config.model.arch.vocab_size
         for size in self._study.spec.sizes.keys() - {self._study.size}:
             try:
-                if _keeper(self._study.at(size)).keeps(job) and _share_runs(job, self._arms(size, vocabulary)):
+                if _policy_of(self._study.at(size)).keeps(job) and _share_runs(job, self._arms(size, vocabulary)):
                     return True
             except UserError:  # A size that cannot be planned here may still have these runs.
                 return True
@@ -67,11 +67,11 @@ class Retention:
         return list(make_plan(self._study.at(size), lambda _: vocabulary).arms.values())
 
 
-def _keeper(study: Study) -> KeepPolicy:
+def _policy_of(study: Study) -> KeepPolicy:
     return KeepPolicy(study.spec.keep_checkpoints, study.spec.seeds)
 
 
 def _share_runs(job: Job, arms: list[Arm]) -> bool:
-    """Whether tuning could give one of the arms the job's settings. Data is left out: one text may have two paths."""
+    """Whether tuning could give one of the arms the job's settings. Data is ignored: one text may have two paths."""
     tuned = job.tuned | {RATE: job.config.model.optim.lr}
     return job.arm.key(tuned) in {arm.key(tuned) for arm in arms}

@@ -37,7 +37,7 @@ _REPEATABLE = (Ending.COMPLETED, Ending.DIVERGED, Ending.PRUNED)
 """The endings that the same computation would reach again. A limit on time depends on the machine."""
 _LABELS = ("arm", "size", "seed")
 _MOST_DECLARED = 150
-"""So many entries fit in a tag."""
+"""The most declared tests that fit in one MLflow tag."""
 
 
 class Reuse:
@@ -59,7 +59,7 @@ class Reuse:
         if any(map(is_timed, jobs.spec.goal_metrics.values())) or jobs.retries(job.arm):
             return None
         alike = self._alike(str(jobs.fingerprint(job.arm)), _params(job.arm)) + self._plain
-        if any(run.tags.get(RETRIED_TAG) == job.key for run in alike):  # Its second try alone would flatter the arm.
+        if any(run.tags.get(RETRIED_TAG) == job.key for run in alike):  # Reusing only its retry would favour the arm.
             return None
         as_plain = digest([job.arm.key(job.tuned), job.seed, jobs.fingerprint(job.arm), []])
         for run in alike:

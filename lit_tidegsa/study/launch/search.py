@@ -24,7 +24,7 @@ from lit_tidegsa.study.jobs import Job
 from lit_tidegsa.study.launch.claims import Claims, database_error, database_url
 from lit_tidegsa.study.metrics import Direction
 from lit_tidegsa.study.spec import Study, TuneSpec
-from lit_tidegsa.study.tuning import Trial, is_whole, opening_trials, reachable_choices
+from lit_tidegsa.study.tuning import Trial, is_whole, reachable_choices
 from lit_tidegsa.tracking.store import Ending, Run, named_lock, param_text, runs_folder
 from lit_tidegsa.util.console import log
 from lit_tidegsa.util.files import digest
@@ -32,28 +32,28 @@ from lit_tidegsa.util.files import digest
 FORMAT = 1
 _ATTEMPTS = 60
 _LONGEST_NAME = 512
-"""Of a study in a database."""
+"""The most characters that Optuna's database allows in a study's name."""
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
-Curve = Mapping[int, float]
+TrialCurve = Mapping[int, float]
 """The tuning metric by step."""
 
 
-def propose(tune: TuneSpec, direction: Direction, number: int, earlier: list[tuple[Trial, Curve]]) -> dict[str, Any]:
-    """Returns the settings of trial `number`. The first trials are the same for every arm, and TPE picks the rest."""
-    if number < tune.opening_trials:
-        return opening_trials(tune)[number]
+def propose(
+    tune: TuneSpec, direction: Direction, number: int, earlier: list[tuple[Trial, TrialCurve]]
+) -> dict[str, Any]:
+    """Returns the settings that TPE picks for trial `number`, which comes after the opening trials."""
     # One seed for all trials would propose the same point again whenever the results leave TPE's model unchanged.
     seed = int(digest([tune.seed, number]), 16) % 2**32
     # From a few results, the best of TPE's usual 24 candidates is mostly just the one farthest from the worst result.
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, n_ei_candidates=min(24, tune.trials))
     study = _replay(tune, direction, earlier, sampler=sampler)
     for attempt in range(_ATTEMPTS):
-        if attempt == _ATTEMPTS // 2:  # TPE insists on what was tried.
+        if attempt == _ATTEMPTS // 2:  # TPE keeps proposing points that were tried.
             study.sampler = optuna.samplers.RandomSampler(seed)
         asked = study.ask(_distributions(tune))
-        study.tell(asked, state=TrialState.FAIL)  # So that it does not count in the next attempt.
+        study.tell(asked, state=TrialState.FAIL)  # A failed trial has no effect on the next attempt.
         tuned = _decoded(tune, asked.params)
         if not any(_is_near(tune, tuned, trial.tuned) for trial, _ in earlier):
             break
@@ -71,7 +71,7 @@ def _is_near(tune: TuneSpec, one: Mapping[str, Any], other: Mapping[str, Any]) -
 
 
 def pruning_step(
-    tune: TuneSpec, direction: Direction, earlier: list[tuple[Trial, Curve]], curve: Curve, max_steps: int
+    tune: TuneSpec, direction: Direction, earlier: list[tuple[Trial, TrialCurve]], curve: TrialCurve, max_steps: int
 ) -> int | None:
     """Returns the first step, after a third of the run and before its end, where `curve` trails the earlier median."""
     pruner = optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=math.ceil(max_steps / 3))
@@ -116,7 +116,7 @@ class Journal:
         with self._opened(job, run_id):
             pass
 
-    def finish(self, job: Job, run: Run, curve: Curve) -> None:
+    def finish(self, job: Job, run: Run, curve: TrialCurve) -> None:
         """Records how the run ended, unless its trial is already finished."""
         with self._opened(job, run.id, again=False) as (study, trial):
             if trial.state.is_finished():
@@ -149,7 +149,7 @@ class Journal:
         try:
             with self._claims.locked("journal") if self._url else self._file_lock:
                 if not self._url:  # Each time, since another launcher may have been killed while it held the lock.
-                    self._whole_bytes = _mend(self._path, self._whole_bytes)
+                    self._whole_bytes = _repair(self._path, self._whole_bytes)
                 yield
         except (SQLAlchemyError, StorageInternalError) as error:
             raise database_error(self._url or "", error) from None
@@ -184,7 +184,7 @@ class Journal:
             yield study, own[-1]
 
 
-def _mend(journal: Path, start: int) -> int:
+def _repair(journal: Path, start: int) -> int:
     """Cuts the journal off at its first broken line from byte `start` on, and returns its size.
 
     A kill or a full disk leaves half a line, and Optuna would join its next one to that. Later lines go too, since
@@ -193,7 +193,7 @@ def _mend(journal: Path, start: int) -> int:
     with contextlib.suppress(FileNotFoundError), journal.open("r+b") as file:
         file.seek(start)
         for line in file:
-            if not _is_whole(line):
+            if not _is_complete(line):
                 removed = journal.with_name(f"{journal.name}.removed")
                 with removed.open("ab") as aside:
                     aside.write(line + file.read() + b"\n")
@@ -204,14 +204,16 @@ def _mend(journal: Path, start: int) -> int:
     return start
 
 
-def _is_whole(line: bytes) -> bool:
+def _is_complete(line: bytes) -> bool:
     try:
         return line.endswith(b"\n") and isinstance(json.loads(line), dict)
     except ValueError:
         return False
 
 
-def _replay(tune: TuneSpec, direction: Direction, earlier: list[tuple[Trial, Curve]], **options: Any) -> optuna.Study:
+def _replay(
+    tune: TuneSpec, direction: Direction, earlier: list[tuple[Trial, TrialCurve]], **options: Any
+) -> optuna.Study:
     study = optuna.create_study(direction=direction, **options)
     for trial, curve in earlier:
         pruned = trial.run.ending == Ending.PRUNED
@@ -228,7 +230,7 @@ def _replay(tune: TuneSpec, direction: Direction, earlier: list[tuple[Trial, Cur
 
 
 def _worst(direction: Direction) -> float:
-    """A diverged trial's value. As a failed trial it would teach the sampler nothing."""
+    """Returns the value that a diverged trial is given. Marked as failed, it would teach the sampler nothing."""
     return math.inf if direction == "minimize" else -math.inf
 
 

@@ -41,7 +41,7 @@ _OURS = (
 _STOPPED = (128 + signal.SIGTERM, -signal.SIGTERM)
 _SECONDS_FOR_SLURM = 600
 _SHARE_FOR_SAVING = 0.9
-"""Of `save_seconds`. The rest is for queueing again, which a job can no longer do once its time is up."""
+"""The share of `save_seconds` spent on saving. The rest is for requeueing, which must happen before the time limit."""
 _USERS_VARIABLES = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT)|SBATCH_(?!CPU_BIND|MEM_BIND).*")
 """How `sbatch` finds the cluster, and the user's defaults for it. They do not describe an allocation."""
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")

@@ -53,7 +53,7 @@ def sweep_here(sizes: list[Study], options: SweepOptions) -> int:
         if sweep.left_early:
             log.info("Other launchers have all the runs that are left, and the last of them will report")
         elif not is_ladder(sizes):
-            patiently(functools.partial(publish.publish, sweep.plan.written))
+            patiently(functools.partial(publish.publish, [sweep.plan.written]))
     if is_ladder(sizes) and not sweeps[-1].left_early:
         patiently(functools.partial(publish.publish, sizes))
     if worst:

@@ -26,7 +26,7 @@ from lit_tidegsa.util.errors import DiskFullError, StoreError, StoreRefusal, Use
 from lit_tidegsa.util.files import naming_a_full_disk
 from lit_tidegsa.util.processes import StopRequest
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 """How often to ask the store about running trials, and about jobs that another sweep holds."""
 
 
@@ -72,14 +72,13 @@ class Sweep:
                     while not stop.signal and self._turn(stop):
                         self.progress.update(worker.job for worker in self.running.values())
                     if self.running:
-                        log.info("Stopping: each run saves a checkpoint. Run the same command to go on")
+                        log.info("Stopping: each run saves a checkpoint. Run the same command to resume")
                     self._stop_all()
             except Exception:
                 self._stop_all()
                 raise
-            if not stop.signal and (
-                self.spec.tune or self.spec.looks
-            ):  # Either may have led to runs that were there already.
+            # Tuning and looks add jobs as the sweep goes, and those may have had their runs already.
+            if not stop.signal and (self.spec.tune or self.spec.looks):
                 self._catch_up()
         if self.ledger.reused:
             log.info(f"Reused {counted(self.ledger.reused, 'run')} that another study or `lightning fit` had trained")
@@ -113,11 +112,11 @@ class Sweep:
                 self._idle_since = time.monotonic()
             elif time.monotonic() - self._idle_since > OUTAGE_SECONDS:
                 raise
-            self.children.wait(_LOOK_SECONDS)
+            self.children.wait(_POLL_SECONDS)
             return True
         self._idle_since = None
         if more and not self.running:  # Another sweep holds all that is ready.
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return more
 
     def _fill(self, stop: StopRequest) -> bool:
@@ -149,7 +148,7 @@ class Sweep:
             elif run and run.ending == Ending.CRASHED and self._is_recent(run, attempts(run)):
                 self.failed.add(job.key)
                 self.progress.announce(job, "Another launcher ran it")
-            elif not (run and FileClaims().is_taken(run.id)):  # The run of a launcher that has just died may be up.
+            elif not (run and FileClaims().is_taken(run.id)):  # A dead launcher's process may still have the run.
                 job, run_id = self.ledger.begin(job)
                 with self._starting(job, run_id, job.arm.config) as worker:
                     worker.train(self.jobs.fingerprint(job.arm))
@@ -171,7 +170,7 @@ class Sweep:
             self.failed.add(job.key)
         if left:
             log.error(
-                f"{printable(job.name)}: cannot take {left[0].name} without its final checkpoint in "
+                f"{printable(job.name)}: cannot measure {left[0].name} without its final checkpoint in "
                 f"{last_checkpoint(run.id)}. Sweep on the machine that has it ({run.tags.get(HOST_TAG, 'unknown')}), "
                 "or delete the run in MLflow to redo it"
             )
@@ -192,7 +191,7 @@ class Sweep:
 
     def _wait(self, stop: StopRequest) -> None:
         if not any(worker.ended for worker in self.running.values()):
-            self.children.wait(_LOOK_SECONDS)
+            self.children.wait(_POLL_SECONDS)
         if not self.claims.intact():
             log.warning("The connection to Optuna's database broke, so the runs stop until they are claimed again")
             self._stop_all()
@@ -208,7 +207,7 @@ class Sweep:
         for worker in self.running.values():
             worker.stop()
         while not all(worker.ended for worker in self.running.values()):
-            self.children.wait(_LOOK_SECONDS)
+            self.children.wait(_POLL_SECONDS)
             for worker in self.running.values():
                 worker.watch(self.spec.hang_minutes)
         for worker in list(self.running.values()):

@@ -81,7 +81,7 @@ class Worker:
         """Start the process that takes a measurement on the finished run."""
         self.measurement = measurement
         command = ["lit_tidegsa.study.measure.worker", self.run_id, json.dumps(dataclasses.asdict(measurement)), key]
-        # The study file itself names these mixers, so the user has given leave.
+        # The study file itself names these mixers, so the user trusts their code.
         trust_code = bool(self.job.arm.config.model.arch.imported_parts)
         self._start([*command, json.dumps(trust_code)], "measure", 1, {})
 

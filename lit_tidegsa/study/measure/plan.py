@@ -82,14 +82,14 @@ class Measurement:
         if self.kind == "probe":
             flags |= {"text": _text_digest(flags["text"])} if "text" in flags else {}
             flags |= {"pairs": _file_digest(flags["pairs"])} if "pairs" in flags else {}
-        parts = map(_parts, self.words)
-        words = [[_file_digest(task) if _is_yaml(task) else task, rows and _file_digest(rows)] for task, rows in parts]
+        tasks = map(_task_and_file, self.words)
+        words = [[_file_digest(task) if _is_yaml(task) else task, rows and _file_digest(rows)] for task, rows in tasks]
         return digest([self.name, words, flags, *self._rule_versions()])
 
     def _rule_versions(self) -> list[tuple[str, int]]:
-        """Returns those of its tasks' rules that have changed. A user's group file may list such a task."""
+        """Returns the version of each task whose scoring rule has changed. A user's YAML file may list such a task."""
         tasks = {*self._suite_tasks}
-        for task, _ in map(_parts, self.words):
+        for task, _ in map(_task_and_file, self.words):
             text = Path(task).expanduser().read_text(errors="replace") if _is_yaml(task) else task
             tasks.update(re.findall(r"\w+", text))
         return sorted((task, version) for task, version in RULE_VERSIONS.items() if task in tasks)
@@ -182,11 +182,15 @@ def _evaluations(block: EvalBlock) -> Iterator[Measurement]:
         yield one("text", text if text.startswith("hf:") else Path(text).name, text)
     in_suites = {task for word in block.tasks if word in SUITES for task in SUITES[word].tasks}
     for word in block.tasks:
-        task = _parts(word)[0]
+        task = _task_and_file(word)[0]
         if "," in task and not _is_yaml(task):
             raise UserError(f"write {word} as a list")
         if word in SUITES:
-            copies = [other for other in block.tasks if _parts(other)[0] in SUITES[word].tasks and _parts(other)[1]]
+            copies = [
+                other
+                for other in block.tasks
+                if _task_and_file(other)[0] in SUITES[word].tasks and _task_and_file(other)[1]
+            ]
             yield one("ruler" if word == "ruler" else "benchmark", word, word, *copies)
         elif task not in in_suites:
             kind = "recall" if word in RECALL_TASKS else "ruler" if word in SUITES["ruler"].tasks else "benchmark"
@@ -200,7 +204,7 @@ def _probes(block: ProbeBlock) -> Iterator[Measurement]:
         yield Measurement("probe", name, (name,), flags, block.label)
 
 
-def _parts(word: str) -> tuple[str, str]:
+def _task_and_file(word: str) -> tuple[str, str]:
     """Split `TASK` or `TASK=FILE` into the task and the file, which may be empty."""
     task, _, rows = word.partition("=")
     return task, rows

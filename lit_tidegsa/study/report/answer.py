@@ -28,17 +28,17 @@ def answer(results: Results) -> Answer:
     An exploratory finding stays out of the lead, and follows it with that label.
     """
     tests = [*results.comparisons, *results.effects]
-    declared, late = [one for one in tests if not one.exploratory], [one for one in tests if one.exploratory]
-    why = "; ".join(dict.fromkeys(one.exploratory or "" for one in late))
+    declared, exploratory = [one for one in tests if not one.exploratory], [one for one in tests if one.exploratory]
+    why = "; ".join(dict.fromkeys(one.exploratory or "" for one in exploratory))
     if declared:
         lead, rest = _findings(results, declared)
     else:
-        lead, rest = [f"Every finding here is exploratory, because {why}." if late else _lone_arm(results)], []
-    if not results.tunes_the_rate and (declared or not late):
+        lead, rest = [f"Every finding here is exploratory, because {why}." if exploratory else _lone_arm(results)], []
+    if not results.tunes_the_rate and (declared or not exploratory):
         lead[0] = f"{lead[0].removesuffix('.')}; this {UNTUNED}"
-    if late:
+    if exploratory:
         opening = f"Exploratory, because {why}:" if declared else "Exploratory:"
-        rest += [opening, *itertools.chain(*_findings(results, late))]
+        rest += [opening, *itertools.chain(*_findings(results, exploratory))]
         rest.append("To confirm an exploratory finding, declare it in the study and sweep on new seeds.")
         rest += [] if declared or results.tunes_the_rate else [f"It {UNTUNED}"]
     if progress := unfinished(results):
@@ -63,17 +63,27 @@ def _as_listed(results: Results, comparisons: list[Comparison]) -> tuple[list[st
     """Leads with the first comparison of `compare`, and with the controls of its arm."""
     main, *others = comparisons
     own = [one for one in others if one.matched_on and main.arm in (one.arm, one.against)]
-    others = [one for one in others if one not in own]
+    others = sorted((one for one in others if one not in own), key=lambda one: _support_for(main, one))
     rest = [f"{_outcome(results, one)} ({matching(one)})." for one in others[:_MOST_NAMES]]
     if left := len(others[_MOST_NAMES:]):
         rest.append(f"The table has {counted(left, 'more comparison')}.")
     return _with_controls(results, main, own), rest
 
 
+def _support_for(main: Comparison, other: Comparison) -> int:
+    """Orders comparisons from those that the main one's arm loses to those that it wins.
+
+    A summary that must leave some out then keeps the evidence against its own headline.
+    """
+    if other.finding.verdict not in ("better", "worse") or main.arm not in (other.arm, other.against):
+        return 1
+    return 2 if _winner(other) == main.arm else 0
+
+
 def _with_controls(results: Results, main: Comparison, controls: list[Comparison]) -> list[str]:
-    lead = [in_full(results, main), *_controls(results, controls)]
+    lead = [in_full(results, main), *_controls(results, sorted(controls, key=lambda one: _support_for(main, one)))]
     if main.finding.verdict == "better" and not controls and not main.matched_on and _excess(main, main.arm):
-        lead.append("No matched control tests whether the gain comes from that.")
+        lead.append("No matched control tests whether the gain comes from that extra cost.")
     return lead
 
 
@@ -98,7 +108,8 @@ def _against_baseline(results: Results, comparisons: list[Comparison]) -> tuple[
         lead = [f"{arms} is shown to be better than {results.plan.baseline} on {results.metric}."]
         lead, told = lead + _tally(results, direct), direct
     rest = _tally(results, [one for one in direct if one not in told])
-    rest += _controls(results, [one for one in controls if one not in told and one not in direct])
+    untold = [one for one in controls if one not in told and one not in direct]
+    rest += _controls(results, sorted(untold, key=lambda one: one.finding.verdict == "worse"))
     return lead, rest
 
 
@@ -177,15 +188,14 @@ def _outcome(results: Results, one: Comparison) -> str:
 
 
 def _controls(results: Results, comparisons: list[Comparison]) -> list[str]:
-    """Returns a sentence for each matched comparison. If there are too many, the `worse` ones are left out first."""
-    ordered = sorted(comparisons, key=lambda one: one.finding.verdict == "worse")
+    """Returns a sentence for each matched comparison. Of too many, the last ones are only counted."""
     sentences = []
-    for one in ordered[:_MOST_CONTROLS]:
+    for one in comparisons[:_MOST_CONTROLS]:
         aside = f" ({one.finding.reason})" if one.finding.reason else ""
         if one.finding.verdict in ("better", "worse") and (excess := _excess(one, _winner(one))):
             aside = f", though with {excess}"
         sentences.append(f"Matched on {matched_on(one)}, {_outcome(results, one)}{aside}.")
-    if left := len(ordered[_MOST_CONTROLS:]):
+    if left := len(comparisons[_MOST_CONTROLS:]):
         sentences.append(f"The table has {counted(left, 'more matched comparison')}.")
     return sentences
 

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 from lit_tidegsa.study.report import effect_words
 from lit_tidegsa.study.report.answer import matching
-from lit_tidegsa.study.report.notation import seeds_note
+from lit_tidegsa.study.report.notation import seeds_note, short_exponent
 from lit_tidegsa.study.report.series import decile_differences, decile_split
 from lit_tidegsa.study.results import Comparison, Results, Tested
 from lit_tidegsa.train.scores import DECILES
@@ -55,13 +55,9 @@ def grid_effects(results: Results) -> Picture | None:
         "interaction" if one.of.factors[1:] else "unmatched" if effect_words.costs(one) else "main effect"
         for one in effects
     ]
-    figure = _rows(results, effects, names, remarks, "the later value")
-    caption = (
-        "A main effect is a key's later value minus its earlier, averaged over the grid's other keys. An interaction "
-        "is the first key's effect at the second key's later value, minus that at its earlier value."
-    )
+    figure = _rows(results, effects, names, remarks, "the value after the arrow")
     size = f" at {results.plan.study.size}" if results.plan.study.size else ""
-    return canvas.finished(figure, "effects", f"Main effects and interactions{size}", caption)
+    return canvas.finished(figure, "effects", f"Main effects and interactions{size}", effect_words.DEFINITION)
 
 
 def _rows(results: Results, comparisons: Sequence[Tested], names: list[str], remarks: list[str], first: str) -> Figure:
@@ -144,7 +140,7 @@ def sizes(all_sizes: list[Results]) -> Picture | None:
         f"difference in {ordered[0].metric}",
     )
     # "7.6B" under a size would be read as its parameters.
-    flops = [f"{_baseline_flops(one):.1e}".replace("e+0", "e").replace("e+", "e") for one in ordered]
+    flops = [short_exponent(f"{_baseline_flops(one):.1e}") for one in ordered]
     ticks = [f"{label(one.plan.study.size or '', 12)}\n{count}" for one, count in zip(ordered, flops, strict=True)]
     for axes, by_size in zip(panels, effects.values(), strict=True):
         axes.axhline(0, color=INK, linewidth=0.7)

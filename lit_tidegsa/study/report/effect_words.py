@@ -4,11 +4,16 @@ from lit_tidegsa.study.contrasts import Factor
 from lit_tidegsa.study.report.notation import COST_TOLERANCE, Digits, counted, listed, ratio, setting, short_key
 from lit_tidegsa.study.results import SHOWN_COSTS, Effect, Results
 
+DEFINITION = (
+    "A main effect is the change in the metric when a setting goes from one value to another (→), averaged over the "
+    "grid's other settings. An interaction (×) is how much that change itself changes when a second setting does."
+)
+
 _MOST_SENTENCES = 4
 
 
 def name(effect: Effect, short: bool = False) -> list[str]:
-    """Returns a label for each of the effect's factors. That of an interaction's second starts with a cross."""
+    """Returns a label for each of the effect's factors. In an interaction, the second label starts with a cross."""
     labels = [
         f"{short_key(x.key) if short else x.key}: {setting(x.earlier)} → {setting(x.later)}" for x in effect.of.factors
     ]
@@ -44,22 +49,20 @@ def _sentence(results: Results, effect: Effect) -> str:
     numbers = f"{results.metric} {digits.signed(finding.diff)}, 95% CI {digits.interval(finding.ci)}"
     within = f"within ±{results.margin or 0:g}"
     if not others:
-        outcome = f"changes nothing, {within}" if finding.verdict == "equivalent" else f"is {finding.verdict}"
-        return (
-            f"On average, {first.key} {_change(first)} {outcome} ({'; '.join(filter(None, [numbers, costs(effect)]))})."
-        )
+        outcome = f"makes no difference {within}" if finding.verdict == "equivalent" else f"is {finding.verdict}"
+        details = "; ".join(filter(None, [numbers, costs(effect)]))
+        return f"On average, changing {first.key} {_change(first)} {outcome} ({details})."
     (second,) = others
     if finding.verdict == "equivalent":
-        return f"{first.key} {_change(first)} does the same, {within}, for {second.key} {_both(second)} ({numbers})."
+        return (
+            f"Changing {first.key} {_change(first)} has the same effect, {within}, whether {second.key} is "
+            f"{setting(second.earlier)} or {setting(second.later)} ({numbers})."
+        )
     return (
-        f"{first.key} and {second.key} interact: going {_change(first)} does {finding.verdict} at "
-        f"{setting(second.later)} than at {setting(second.earlier)} ({numbers})."
+        f"{first.key} and {second.key} interact: changing the first {_change(first)} works {finding.verdict} when "
+        f"the second is {setting(second.later)} than when it is {setting(second.earlier)} ({numbers})."
     )
 
 
 def _change(factor: Factor) -> str:
     return f"from {setting(factor.earlier)} to {setting(factor.later)}"
-
-
-def _both(factor: Factor) -> str:
-    return f"at {setting(factor.earlier)} and at {setting(factor.later)}"

@@ -57,7 +57,7 @@ def _of_size(results: Results, all_sizes: list[Results]) -> _Parts:
         effect_figures.grid_effects(results),
         effect_figures.sizes(all_sizes),
         state_figure.state(results),
-        training_figures.losses(results, *loss_curves(results, results.experiment)),
+        training_figures.losses(results, *loss_curves(results)),
         effect_figures.deciles(results),
         *training_figures.tuning(results),
     ]

@@ -22,7 +22,7 @@ def opening(findings: Ladder | Results) -> tuple[str, Answer, list[str]]:
 def _answer(ladder: Ladder) -> Answer:
     """Summarises the ladder's first declared comparison in full, and the others in brief."""
     declared = [one for one in ladder.scaling if not one.exploratory]
-    late = [one for one in ladder.scaling if one.exploratory]
+    exploratory = [one for one in ladder.scaling if one.exploratory]
     lead = list(dict.fromkeys(change for results in ladder.sizes.values() for change in results.changes))
     lead += filter(None, [unfinished(*ladder.sizes.values())])
     if declared:
@@ -30,16 +30,18 @@ def _answer(ladder: Ladder) -> Answer:
         lead += [_trend(ladder, main), *_worth(ladder, main)]
         if main.comparisons[top].finding.diff is not None:
             lead.append(f"At {top}, {in_full(ladder.top, main.comparisons[top])}")
-    elif late:
-        lead.append(f"Every finding here is exploratory, because {late[0].exploratory}.")
+    elif exploratory:
+        lead.append(f"Every finding here is exploratory, because {exploratory[0].exploratory}.")
     if not all(results.tunes_the_rate for results in ladder.sizes.values()):
         lead.append(f"It {UNTUNED}")
     rest = [_trend(ladder, one) for one in declared[1 : 1 + _MOST_OTHERS]]
     if left := len(declared[1 + _MOST_OTHERS :]):
         rest.append(f"The table has {counted(left, 'more trend')}.")
-    if late:
-        rest.append(f"Exploratory, because {late[0].exploratory}:" if declared else "Exploratory:")
-        rest += [_trend(ladder, one) for one in late[:_MOST_OTHERS]] + ([] if declared else _worth(ladder, late[0]))
+    if exploratory:
+        rest.append(f"Exploratory, because {exploratory[0].exploratory}:" if declared else "Exploratory:")
+        rest += [_trend(ladder, one) for one in exploratory[:_MOST_OTHERS]] + (
+            [] if declared else _worth(ladder, exploratory[0])
+        )
     return Answer(printable(" ".join(lead)), printable(" ".join(rest)))
 
 
@@ -51,7 +53,7 @@ def _cautions(ladder: Ladder) -> list[str]:
             where.setdefault(caution, []).append(size)
     found = [text if len(at) == len(ladder.sizes) else f"At {', '.join(at)}: {text}" for text, at in where.items()]
     if len(ladder.top.plan.study.spec.rungs) == 2:
-        found.append("Two sizes cannot show how the loss bends between them, so a multiplier may be overstated.")
+        found.append("Two sizes cannot show the curvature of the loss between them, so a multiplier may be overstated.")
     if ladder.earlier:
         found.append(f"Holm's correction still counts the trends of {counted(ladder.earlier, 'earlier ladder')}.")
     return found

@@ -11,13 +11,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from lit_tidegsa.study.ladder import Ladder
 from lit_tidegsa.study.report.effect_figures import SEED, draw_by_size, favours, verdict_legend
-from lit_tidegsa.study.report.notation import factor
+from lit_tidegsa.study.report.notation import factor, short_exponent
 from lit_tidegsa.study.report.training_figures import legend_room
 from lit_tidegsa.study.verdicts.arm_results import ArmResult
 from lit_tidegsa.util import canvas
-from lit_tidegsa.util.canvas import COLOURS, GREY, INK, Picture, key, label
-
-_MARKERS = "osD^vP<>X"
+from lit_tidegsa.util.canvas import COLOURS, GREY, INK, MARKERS, Picture, key, label
 
 
 def loss_by_compute(ladder: Ladder) -> Picture | None:
@@ -36,9 +34,9 @@ def loss_by_compute(ladder: Ladder) -> Picture | None:
     figure = canvas.new_figure(2.7 + legend_height)
     panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
 
-    looks, entries = zip(itertools.cycle(COLOURS), itertools.cycle(_MARKERS)), list[tuple[Artist, str]]()
+    styles, entries = zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS)), list[tuple[Artist, str]]()
     for name, sizes in by_arm.items():
-        colour, marker = (INK, "o") if name == ladder.top.plan.baseline else next(looks)
+        colour, marker = (INK, "o") if name == ladder.top.plan.baseline else next(styles)
         for axes, cost in zip(panels, costs.values(), strict=True):
             means = [statistics.fmean(one.values.values()) for one in sizes.values()]
             axes.plot(list(map(cost, sizes.values())), means, color=colour, marker=marker, markersize=4, linewidth=1)
@@ -46,7 +44,7 @@ def loss_by_compute(ladder: Ladder) -> Picture | None:
                 axes.plot([cost(one)] * len(one.values), list(one.values.values()), **SEED | {"color": colour})
         entries.append((key(color=colour, marker=marker, linestyle="-"), label(name, 44)))
 
-    caption = "Each point is a whole run at one size, and the small dots are its seeds."
+    caption = "Each marker is an arm's mean at the end of training at one size, and the small dots are its seeds."
     for main in [one for one in ladder.scaling if not one.exploratory and not one.obstacle][:1]:
         for axes, cost, found in zip(panels, costs.values(), (main.in_flops, main.in_time), strict=False):
             for size, multiplier in found.items():
@@ -93,5 +91,5 @@ def _log_axis(axes: Axes) -> None:
     axes.set_xscale("log")
     decades = math.log10(axes.dataLim.x1 / axes.dataLim.x0)
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if decades > 2 else (1, 3) if decades > 1 else (1, 2, 3, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:.4g}".replace("e+0", "e").replace("e+", "e")))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: short_exponent(f"{x:.4g}")))
     axes.xaxis.set_minor_formatter(NullFormatter())

@@ -90,12 +90,17 @@ def factor(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
+def short_exponent(text: str) -> str:
+    """Writes a formatted number such as 1e+09 as 1e9."""
+    return text.replace("e+0", "e").replace("e+", "e")
+
+
 def setting(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else printable(value_label(value))
 
 
 def short_key(key: str) -> str:
-    """Returns a config key without the blocks that most keys share."""
+    """Returns a config key without a common prefix such as `model.arch.`."""
     return re.sub(r"^(model\.(arch|optim)|model|trainer)\.", "", key)
 
 

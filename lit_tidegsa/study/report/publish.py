@@ -26,18 +26,18 @@ from lit_tidegsa.util.redaction import without_secrets
 
 
 def publish(
-    study: Study | list[Study],
+    sizes: list[Study],
     metric: str | None = None,
     direction: Direction | None = None,
     as_json: bool = False,
     against: str | None = None,
     experiment: Experiment | None = None,
 ) -> None:
-    """Prints the findings, writes the page, tables and figures, and logs those to MLflow. Or prints the JSON alone.
+    """Prints the findings, writes the page, tables and figures, and logs those to MLflow.
 
-    `study` is one size, or the sizes of a ladder. `experiment` has its runs, by default from the MLflow store.
+    `sizes` holds one size, or all the sizes of a ladder. The runs come from `experiment`, by default from the MLflow
+    store. With `as_json`, it prints JSON and does nothing else.
     """
-    sizes = study if isinstance(study, list) else [study]
     experiment = experiment or stored_for(sizes[0])
     findings = collect(sizes, experiment, metric, direction, against)
     if as_json:

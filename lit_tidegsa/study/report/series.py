@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from lit_tidegsa.study.results import Comparison, Results
 from lit_tidegsa.study.stats import interval_reach
-from lit_tidegsa.study.stored.experiment import Experiment
 from lit_tidegsa.study.verdicts.arm_results import ArmResult
-from lit_tidegsa.tracking.store import Store
 from lit_tidegsa.train.scores import DECILES
 
 _FEWEST_POINTS = 4
@@ -41,13 +39,13 @@ class DecileDifference:
         return statistics.fmean(self.by_seed)
 
 
-def loss_curves(results: Results, store: Store | Experiment) -> tuple[str, dict[str, Curve]]:
+def loss_curves(results: Results) -> tuple[str, dict[str, Curve]]:
     """Returns the metric to draw and each arm's curve.
 
     The metric is the validation loss if every arm has a few points of it, and otherwise the training loss.
     """
     run_ids = list({run.id for arm in results.arms.values() for run in arm.runs.values()})
-    histories = functools.cache(lambda metric: store.histories(run_ids, metric))
+    histories = functools.cache(lambda metric: results.experiment.histories(run_ids, metric))
 
     def history(run_id: str, metric: str) -> dict[int, float]:
         return histories(metric)[run_id]

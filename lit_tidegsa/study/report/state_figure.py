@@ -1,4 +1,4 @@
-"""The metric against the state that each arm carries, which is what a memory mixer pays for its recall."""
+"""The figure of the metric against each arm's state size, which is the memory that a mixer needs while decoding."""
 
 import itertools
 import statistics
@@ -11,9 +11,8 @@ from lit_tidegsa.study.report.training_figures import legend_room
 from lit_tidegsa.study.results import Results
 from lit_tidegsa.study.verdicts.fairness import chance_of
 from lit_tidegsa.util import canvas
-from lit_tidegsa.util.canvas import COLOURS, GREY, INK, Picture, key, label
+from lit_tidegsa.util.canvas import COLOURS, GREY, INK, MARKERS, Picture, key, label
 
-_MARKERS = "osD^vP<>X"
 _MOST_TICKS = 8
 
 
@@ -39,10 +38,10 @@ def state(results: Results) -> Picture | None:
     scale = axes.xaxis.get_transform()
     span = float(scale.transform([sizes[-1]])[0] - scale.transform([sizes[0]])[0])
 
-    looks = zip(itertools.cycle(COLOURS), itertools.cycle(_MARKERS))
+    styles = zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS))
     entries: list[tuple[Artist, str]] = []
     for name, arm in arms.items():
-        colour, marker = (INK, "o") if name == results.plan.baseline else next(looks)
+        colour, marker = (INK, "o") if name == results.plan.baseline else next(styles)
         size = arm.arm.costs["state_size"]
         aside = (by_size[size].index(name) - (len(by_size[size]) - 1) / 2) * min(0.028, 0.15 / len(by_size[size]))
         place = scale.transform([size])[0] + span * aside
@@ -67,11 +66,11 @@ def state(results: Results) -> Picture | None:
     axes.set_xticks(ticks, [f"{size:,.0f}" for size in ticks])
     axes.minorticks_off()
     axes.grid()
-    axes.set_xlabel("state size (numbers carried while decoding, log scale)")
+    axes.set_xlabel("state size (values kept per sequence while decoding, log scale)")
     axes.set_ylabel(label(results.metric, 40))
     canvas.legend(figure, entries, columns)
     caption = (
         "Each arm's mean and its completed seeds. Arms with the same state are set side by side. Attention's state is "
         "its keys and values at the training length. The arms may differ in other costs too: see the table of costs."
     )
-    return canvas.finished(figure, "state", "Against the size of the state", caption)
+    return canvas.finished(figure, "state", f"{results.metric} against state size", caption)

@@ -9,7 +9,7 @@ from lit_tidegsa.study.collect import Findings, by_size
 from lit_tidegsa.study.ladder import Ladder
 from lit_tidegsa.study.report import tables
 from lit_tidegsa.study.report.notation import Digits
-from lit_tidegsa.study.results import Results, Tested
+from lit_tidegsa.study.results import SHOWN_COSTS, Results, Tested
 from lit_tidegsa.tracking.store import Row, Store
 from lit_tidegsa.tracking.tags import ROLE_TAG, STUDY_KEY_TAG
 from lit_tidegsa.util.files import digest
@@ -56,7 +56,7 @@ def rows(findings: Findings) -> list[SummaryRow]:
 
 
 def log(found: list[SummaryRow], store: Store, experiment_id: str, key: str) -> None:
-    """Makes these the runs under `key`. MLflow cannot change a param, so a row that has changed is made anew."""
+    """Stores the rows as the runs under `key`. MLflow cannot change a param, so a changed row gets a new run."""
     from lit_tidegsa.util.canvas import COLOURS  # It imports matplotlib, which `report --json` does without.
 
     wanted = {digest([place, dataclasses.asdict(row)]): (place, row) for place, row in enumerate(found)}
@@ -80,9 +80,8 @@ def _rows(results: Results, findings: Findings) -> list[SummaryRow]:
     suffix, curves = f" ({size})" if size else "", _mean_curves(results)
     found = {}
     for name, one in results.arms.items():
-        costs = {"params": "params", "FLOPs": "train_flops", "state": "state_size"}
         cells = {"mean": digits.plain(one.mean), "seeds": str(len(one.values))}
-        cells |= {column: brief(one.arm.costs[key]) for column, key in costs.items()}
+        cells |= {column: brief(one.arm.costs[key]) for key, column in SHOWN_COSTS.items()}
         cells |= {"verdict": "baseline"} if name == results.plan.baseline else {}
         data = (one.arm.config.data.source, one.data["fingerprint"]) if "fingerprint" in one.data else None
         found[name] = SummaryRow(name + suffix, "arm", cells, {"mean": one.mean}, curves[name], data)
@@ -95,7 +94,8 @@ def _rows(results: Results, findings: Findings) -> list[SummaryRow]:
     for comparison in results.comparisons:
         row = found[comparison.arm]
         if "against" in row.cells:
-            more.append(row := SummaryRow(row.name, "comparison", dict(row.cells), {}))
+            of_the_arm = {column: row.cells[column] for column in ("mean", "seeds", *SHOWN_COSTS.values())}
+            more.append(row := SummaryRow(row.name, "comparison", of_the_arm, {}))
         _add_test(row, comparison, digits)
         row.cells |= {"against": comparison.against} | along.get((comparison.arm, comparison.against), {})
     for effect, shown in zip(results.effects, tables.effects(results, short=True).rows, strict=True):

@@ -66,15 +66,15 @@ def trained(results: Results) -> ReportTable:
 def comparisons(results: Results) -> ReportTable:
     digits = Digits.of(results)
     caption = (
-        f"{goal(results)}: each arm minus the one it is set against, paired by seed, and its costs relative to that "
-        f"one's. {_about_the_tests(results)}"
+        f"{goal(results)}: the first arm minus the second, paired by seed. The costs are the first arm's relative to "
+        f"the second's. {_about_the_tests(results)}"
     )
     rows = [_comparison_row(results, one, digits) for one in results.comparisons]
     return ReportTable(caption, rows, [_comparison_record(results, one) for one in results.comparisons])
 
 
 def effects(results: Results, short: bool = False) -> ReportTable:
-    """Returns the main effects and interactions of the study's grids. With `short`, keys lose their usual blocks."""
+    """Returns the main effects and interactions of the study's grids. With `short`, keys go through `short_key`."""
     digits, rows, records = Digits.of(results), [], []
     several = len({one.of.grid for one in results.effects}) > 1
     for one in results.effects:
@@ -83,11 +83,7 @@ def effects(results: Results, short: bool = False) -> ReportTable:
         rows.append(row | {"note": printable("; ".join(_notes(results, one)))})
         keys = {"grid": one.of.grid, "keys": " × ".join(x.key for x in one.of.factors)}
         records.append(keys | {"values": one.to_json()["values"], "metric": results.metric} | _test_record(one))
-    caption = (
-        f"{goal(results)}. A main effect is the later value minus the earlier, averaged over the grid's other keys. An "
-        f"interaction (×) is the first key's effect at the second's later value, minus that at its earlier. "
-        f"{_about_the_tests(results)}"
-    )
+    caption = f"{goal(results)}. {effect_words.DEFINITION} {_about_the_tests(results)}"
     return ReportTable(caption, rows, records)
 
 
@@ -119,16 +115,18 @@ def trends(ladder: Ladder) -> ReportTable:
         )
         records.append({"arm": one.arm, "against": one.against} | _trend_record(one))
     caption = (
-        f"How the first arm minus the second changes in {goal(ladder.top)} for ten times the second's training FLOPs. "
-        "Each seed gives one slope. The verdict follows the Holm-adjusted p over the trends."
+        f"{goal(ladder.top)}: how the difference (first arm minus second) changes for each tenfold increase in the "
+        "second arm's training FLOPs. Each seed gives one slope. The verdict follows the p value, which is "
+        "Holm-adjusted over the trends."
     )
     return ReportTable(caption, rows, records)
 
 
 def scaling(ladder: Ladder) -> ReportTable:
     caption = (
-        "A multiplier is the cost at which the second arm would reach the first's result, over the first's cost, with "
-        "its 95% interval. Above 1 it favours the first. Beyond the range of the ladder there is only a bound."
+        "A multiplier is the cost that the second arm needs to reach the first arm's result, divided by the first "
+        "arm's cost, with its 95% interval. A value above 1 favours the first arm. Where the result lies beyond what "
+        "the second arm reaches on the ladder, only a bound is given."
     )
     found = list(scaling_rows(ladder))
     return ReportTable(caption, [row for row, _, _ in found], [record for _, record, _ in found])
@@ -188,7 +186,10 @@ def costs(results: Results) -> ReportTable:
         counts = {key: arm.costs[key] for key in QUANTITIES}
         more = {"tokens": arm.config.tokens, "matched_by": matches, "source_flops": arm.source_flops}
         records.append({"arm": name, **counts, **more})
-    caption = "Costs of one run. FLOPs leave out the optimiser; state is the numbers a sequence carries while decoding."
+    caption = (
+        "Costs of one run. FLOPs leave out the optimiser. State is the number of values kept per sequence while "
+        "decoding."
+    )
     return ReportTable(caption, rows, records)
 
 
@@ -220,7 +221,7 @@ def _about_the_tests(results: Results) -> str:
         return "The verdict follows the Holm-adjusted p; the interval is not adjusted."
     return (
         f"Each test stopped at the first of the looks ({', '.join(map(str, results.looks))} seeds) that decided it. "
-        "The interval allows for the looks, and the adjusted p for those and for the other tests."
+        "The interval allows for the looks, and the adjusted p for both the looks and the other tests."
     )
 
 

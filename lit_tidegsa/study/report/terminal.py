@@ -91,9 +91,8 @@ def _ladder(console: Console, ladder: Ladder) -> None:
 
 
 def _facts(console: Console, baseline: str, facts: Mapping[str, str]) -> None:
-    _prose(
-        console, f"Trained, as {printable(baseline)}: {'; '.join(f'{name} {text}' for name, text in facts.items())}."
-    )
+    listed = "; ".join(f"{name} {text}" for name, text in facts.items())
+    _prose(console, f"The baseline is {printable(baseline)}: {listed}.")
 
 
 def _table(console: Console, rows: list[dict[str, str]], headings: Mapping[str, str]) -> None:
@@ -132,7 +131,7 @@ def _tests(console: Console, lines: list[_Line]) -> None:
             console.print(Padding(Text(text, "dim"), (0, 0, 0, 2), expand=False))
     if is_brief:
         marked = "* Unmatched in cost. " if any(name.endswith(" *") for name, _, _ in lines) else ""
-        _prose(console, f"{marked}The page has each one's costs and notes.", "dim")
+        _prose(console, f"{marked}The page has the costs and notes of each comparison.", "dim")
 
 
 def _list(console: Console, heading: str, items: list[str], style: str) -> None:

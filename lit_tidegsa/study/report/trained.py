@@ -9,8 +9,10 @@ from lit_tidegsa.util.units import brief
 
 def facts(results: Results) -> dict[str, str]:
     """Returns a phrase for each aspect of the baseline's runs."""
-    arm = results.arms[results.plan.baseline].arm
-    config, data, arch, optim = arm.config, arm.config.data, arm.config.model.arch, arm.config.model.optim
+    baseline = results.arms[results.plan.baseline]
+    arm = baseline.arm
+    config = arm.config.tuned(baseline.best.tuned) if baseline.best else arm.config
+    data, arch, optim = config.data, config.model.arch, config.model.optim
     start = f", from {config.model.start.source}" if config.model.start.source else ""
     rate = "tuned learning rate" if results.tunes_the_rate else f"learning rate {optim.lr:g}"
     found = {

@@ -55,7 +55,7 @@ class Bundle(Experiment):
         except UserError:
             raise
         except OSError as error:
-            raise UserError(f"{error.filename}: {error.strerror}. The bundle is not whole") from None
+            raise UserError(f"{error.filename}: {error.strerror}. The bundle is incomplete") from None
         except (ValueError, KeyError, TypeError, csv.Error) as error:
             raise UserError(f"{folder}: a file of the bundle was edited and cannot be read ({error!r})") from None
 

@@ -45,7 +45,7 @@ class Design:
     They let a size count as declared before its own first sweep.
     """
     inputs: str
-    """A digest of all that the arms follow from."""
+    """A digest of the parts of the study file that decide the arms."""
     defaults: dict[str, Any]
     arms: dict[str, dict[str, Any]]
     sources: dict[str, str]
@@ -108,7 +108,7 @@ class Design:
         return stages_of(self.seeds, self.looks)
 
     def terms(self, contrast: Contrast) -> str:
-        """Returns a digest of all that decides one test, by which another study can tell that it makes the same."""
+        """Returns a digest of all that decides one test, so that another study can recognise the same test."""
         sides = sorted(sorted(map(self.arm_id, side)) for side in (contrast.plus, contrast.minus))
         return digest([sides, self.metric, self.direction, self.margin, self.stages])
 

@@ -42,35 +42,37 @@ def new_tags(jobs: Jobs, runs: list[Run]) -> dict[str, dict[str, str]]:
     seeds = {int(run.tags["seed"]) for run in finals}
 
     found: dict[str, dict[str, str]] = {}
-    for arm, looks in itertools.product(jobs.plan.distinct_arms, map(json.loads, sorted(inert))):
+    for arm, frequencies in itertools.product(jobs.plan.distinct_arms, map(json.loads, sorted(inert))):
         if arm.config.trainer.callbacks:  # Then these settings still tell runs apart.
-            looks = {}
+            frequencies = {}
         with contextlib.suppress(SettingError):  # A part that is gone, or another arm's tuned setting.
             hashed = {find(part).__module__ for part in arm.config.model.arch.imported_parts}
             tags = {ARM_TAG: jobs.arm_id(arm)} | ({UNVERIFIED_TAG: "true"} if arm.code.keys() - hashed else {})
-            keys = itertools.chain(_trials(jobs, arm, looks, by_key), _finals(jobs, arm, looks, tuned, seeds))
+            keys = itertools.chain(
+                _trials(jobs, arm, frequencies, by_key), _finals(jobs, arm, frequencies, tuned, seeds)
+            )
             found |= {by_key[then].id: tags | {STUDY_KEY_TAG: now} for then, now in keys if then in by_key}
     return found
 
 
 def _finals(
-    jobs: Jobs, arm: Arm, looks: dict[str, Any], tuned: list[dict[str, Any]], seeds: set[int]
+    jobs: Jobs, arm: Arm, frequencies: dict[str, Any], tuned: list[dict[str, Any]], seeds: set[int]
 ) -> Iterator[tuple[str, str]]:
     """Yields the former and the present key of each final run that the arm may have."""
     for settings in tuned:
         with contextlib.suppress(SettingError):
-            key = format_1_key(arm.config.tuned(settings | looks))
+            key = format_1_key(arm.config.tuned(settings | frequencies))
             yield from (
                 (digest([key, jobs.fingerprint(arm), seed]), jobs.final_key(arm, settings, seed)) for seed in seeds
             )
 
 
-def _trials(jobs: Jobs, arm: Arm, looks: dict[str, Any], by_key: dict[str, Run]) -> Iterator[tuple[str, str]]:
+def _trials(jobs: Jobs, arm: Arm, frequencies: dict[str, Any], by_key: dict[str, Run]) -> Iterator[tuple[str, str]]:
     """Yields the former and the present key of each tuning trial that the arm has."""
     if (tune := jobs.plan.written.spec.tune) is None or not tune.space:
         return
     block = {key: tune.to_dict()[key] for key in ("space", "trials", "metric", "direction", "sampler", "prune", "seed")}
-    metric, key = jobs.spec.tuning_goal[0], format_1_key(arm.config.updated(looks))
+    metric, key = jobs.spec.tuning_goal[0], format_1_key(arm.config.updated(frequencies))
     scorer = [jobs.key_of(measurement)] if (measurement := jobs.measurement_of(metric)) else []
     group = digest([key, jobs.fingerprint(arm), [block, list(tune.space), jobs.spec.tuning_goal, *scorer]])
     for number in range(tune.budget):

@@ -9,7 +9,7 @@ from lit_tidegsa.tracking.tags import ACCEPTED_TAG, CODE_TAG, MEASURED_BY_TAG, U
 
 OldRuns = Literal["retrain", "keep"]
 
-REMEDY = "`tidegsa sweep --retrain` makes them again, and `--keep-old-runs` accepts them as they are"
+REMEDY = "`tidegsa sweep --retrain` redoes them, and `--keep-old-runs` accepts them as they are"
 
 
 def version_of(run: Run) -> str | None:

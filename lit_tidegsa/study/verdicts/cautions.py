@@ -148,6 +148,9 @@ def _runs(jobs: Jobs, arms: Mapping[str, ArmResult]) -> Iterator[str]:
         for job in (*jobs.tuning(one.arm), *jobs.wanted(one.arm)):
             yield from (f"{job.name}: {failure}." for failure in jobs.failed_measurements(job))
         if retries := jobs.retries(one.arm):
-            yield f"{name}: {retries} of its final runs diverged and were trained again, which flatters it."
+            yield f"{name}: {retries} of its final runs diverged and were trained again, which favours it."
         for edge in one.edges:
-            yield f"{name}: the best {edge} of the values tried. It cannot lose or tie until you raise `tune.widen`."
+            yield (
+                f"{name}: the best {edge} of the values tried, so no verdict can call this arm worse or equivalent. "
+                "Raise `tune.widen`."
+            )

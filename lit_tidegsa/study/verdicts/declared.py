@@ -69,7 +69,7 @@ class Declarations:
     def dropped(self, shown: Sequence[Contrast]) -> int:
         """Counts the contrasts that stay in the correction although they are no longer shown.
 
-        These are the ones that were made, and the ones that were declared along with one that is shown. A contrast
+        These are the ones that had results, and the ones that were declared along with one that is shown. A contrast
         with no arm left in the study belongs to another question, such as the same arms on other data.
         """
         present, seeds = {self._form(one): one for one in shown}, set(self.jobs.spec.seeds)
@@ -106,7 +106,8 @@ class Declarations:
     def _declaration(self, contrast: Contrast) -> int | None:
         """Returns the index of the last design that had this contrast while one of its arms had no result yet.
 
-        Reused runs have their results from the start. Then it is the first design, if that could not gain by them.
+        Reused runs have their results from the start. For them it returns the first design that had the contrast,
+        provided that `_is_untainted` holds.
         """
         having = [place for place, stored in enumerate(self._stored) if self._form(contrast) in stored]
         places = [one for one in having if any(self._marks[name].isdisjoint(self._seen[one]) for name in contrast.arms)]

@@ -12,7 +12,8 @@ from lit_tidegsa.study.verdicts import fairness
 from lit_tidegsa.study.verdicts.arm_results import ArmResult, arm_result
 from lit_tidegsa.study.verdicts.declared import Declarations
 
-_Form = tuple[tuple[str, ...], tuple[str, ...]]
+_Identities = tuple[tuple[str, ...], tuple[str, ...]]
+"""The identities of the arms on the two sides of a contrast."""
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,17 @@ class Judge:
         seeds, findings, size = self._test(contrasts, dropped, staged)
         found = {}
         for contrast in contrasts:
-            count = seeds.get(self._form(contrast), self._shared(contrast))
+            count = seeds.get(self._identities(contrast), self._shared(contrast))
             differences = self._differences(contrast, count)
-            if (finding := findings.get(self._form(contrast))) is None:
+            if (finding := findings.get(self._identities(contrast))) is None:
                 same = "they are the same runs, so the differences do not vary"
                 finding = PairedTest(0.0 if differences else None, reason=same)
             elif reason := fairness.failure([self.arms[name] for name in contrast.arms]):
                 finding = PairedTest(finding.diff, reason=reason)  # The seed may have come after the deciding look.
             else:
                 finding = with_advice(finding, self.evidence(contrast, count), self.margin, size)
-                sides = (self._under_tuned(side) for side in (contrast.plus, contrast.minus))
-                finding = fairness.allowing_for_edges(finding, *sides)
+                reasons = (self._under_tuned(side) for side in (contrast.plus, contrast.minus))
+                finding = fairness.allowing_for_edges(finding, *reasons)
             found[contrast] = Judged(differences, finding)
         return found
 
@@ -73,9 +74,9 @@ class Judge:
 
     def _test(
         self, contrasts: Sequence[Contrast], dropped: int, staged: bool
-    ) -> tuple[dict[_Form, int], dict[_Form, PairedTest], int]:
+    ) -> tuple[dict[_Identities, int], dict[_Identities, PairedTest], int]:
         """Returns the seeds that each distinct contrast took, its test, and the size of the family."""
-        distinct = {form: one for one in contrasts if (form := self._form(one))[0] != form[1]}
+        distinct = {sides: one for one in contrasts if (sides := self._identities(one))[0] != sides[1]}
         tested = list(distinct.values())
         rules = Rules(self.direction != "maximize", self.margin, dropped, self.looks)
         stages = [self.looks if staged and self.looks else (self._shared(one),) for one in tested]
@@ -86,7 +87,7 @@ class Judge:
             len(tested) + dropped,
         )
 
-    def _form(self, contrast: Contrast) -> _Form:
+    def _identities(self, contrast: Contrast) -> _Identities:
         """Arms that resolve to the same config share their runs, so contrasts that differ only in them count as one."""
         plus, minus = (
             sorted(self.arms[name].arm.identity for name in side) for side in (contrast.plus, contrast.minus)

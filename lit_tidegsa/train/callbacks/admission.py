@@ -1,4 +1,4 @@
-"""Which of a user's callbacks a run can honour, as far as their classes and arguments tell."""
+"""Refuses the user's callbacks that would not work in a run, judging by their classes and arguments."""
 
 import inspect
 from collections.abc import Collection, Iterator
@@ -28,7 +28,10 @@ _ONLOOKERS = (
     *("RichModelSummary", "RichProgressBar", "ThroughputMonitor", "TQDMProgressBar"),
 )
 """Lightning's callbacks that change no result."""
-_TRAINING_METRICS = ("loss", "loss_max", "lr", "grad_norm", "tokens", "flops", "seconds", "tokens_per_second", "mfu")
+_TRAINING_METRICS = (
+    *("loss", "loss_max", "lr", "grad_norm", "tokens", "flops"),
+    *("seconds", "tokens_per_second", "mfu", "peak_memory_gb"),
+)
 
 
 def admit(callbacks: list[Callback], settings: TrainerConfig) -> None:
@@ -53,7 +56,7 @@ def check_resumable(checkpoint: Checkpoint, settings: TrainerConfig, callbacks: 
     """Refuses a resume that lacks its run's callbacks or plugins. A checkpoint never chooses code to import."""
     if checkpoint.averaged and not any(isinstance(callback, stock.WeightAveraging) for callback in callbacks):
         raise UserError(
-            f"{checkpoint.path}: its run averages the weights, and cannot go on without that callback. "
+            f"{checkpoint.path}: its run averages the weights, and cannot resume without that callback. "
             "Pass the config that names it, or begin a new run from the average with --model.start.source"
         )
     for key in ("callbacks", "plugins"):
@@ -62,7 +65,7 @@ def check_resumable(checkpoint: Checkpoint, settings: TrainerConfig, callbacks: 
         if getattr(settings, key) is None and (acting := [path for path in paths if not _only_looks_on(path)]):
             raise UserError(
                 f"{checkpoint.path}: was trained with {', '.join(acting)}, and a checkpoint never chooses code "
-                f"to import. Pass the config or flags that name trainer.{key}, or --trainer.{key}=[] to go on with none"
+                f"to import. Pass the config or flags that name trainer.{key}, or --trainer.{key}=[] to resume without"
             )
 
 
@@ -118,7 +121,7 @@ def _monitor_problems(callback: Callback, settings: TrainerConfig, others_may_lo
     better = "max" if monitor == "val/accuracy" else "min"
     is_quality = monitor in known and any(word in monitor for word in ("loss", "ppl", "bpb", "accuracy"))
     if is_quality and callback.mode != better:
-        yield f"would take the worst {monitor} for the best; set its mode to {better}"
+        yield f"would treat the worst {monitor} as the best; set its mode to {better}"
 
 
 def _unknown(monitor: str, known: Collection[str]) -> str:

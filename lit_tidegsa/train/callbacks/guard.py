@@ -1,4 +1,4 @@
-"""Holds a user's callbacks and plugins to the model that the config describes, whose costs the run reports."""
+"""Stops a user's callbacks and plugins from changing the model, since the run reports the costs of its config."""
 
 import contextlib
 import warnings

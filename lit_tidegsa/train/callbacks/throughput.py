@@ -77,7 +77,7 @@ class Throughput(Callback):
         self.log_training(trainer)
 
     def log_training(self, trainer: Trainer) -> None:
-        """Logs the last step, unless that is done."""
+        """Logs the metrics of the last step, unless they have been logged already."""
         if self.step == self._clock_step:
             return
         losses = torch.stack(self._losses).tolist()  # This also waits for the device.

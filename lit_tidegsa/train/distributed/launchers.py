@@ -33,5 +33,5 @@ def placed(config: RunConfig) -> RunConfig:
 
 
 def _under_srun() -> bool:
-    """By Lightning's rule, which decides where the ranks' numbers come from."""
+    """Whether srun started this process. It uses Lightning's test, since Lightning then takes the ranks from SLURM."""
     return "SLURM_NTASKS" in os.environ and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")

@@ -1,4 +1,4 @@
-"""The other processes of a run: that they train the same thing, and that they end with it."""
+"""Checks that all ranks of a run train the same thing, and makes sure that they end with it."""
 
 import subprocess
 from collections.abc import Mapping

@@ -20,7 +20,7 @@ from lit_tidegsa.train.module import LanguageModel
 
 
 class Sharded(ModelParallelStrategy):
-    """Lightning would number the optimiser's state in another order than the optimiser does, and load by unpickling."""
+    """Lightning's FSDP2 strategy, changed to keep the optimiser's own order of state and to load without unpickling."""
 
     def __init__(self) -> None:
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
@@ -62,7 +62,7 @@ class Sharded(ModelParallelStrategy):
 
 class ShardedModel(LanguageModel):
     def take(self, pieces: Iterable[nn.Module]) -> None:
-        """They wait for the process group."""
+        """Keeps the pieces for `setup`, since sharding them needs the process group."""
         self._pieces = pieces
 
     def setup(self, stage: str) -> None:
@@ -75,9 +75,9 @@ class ShardedModel(LanguageModel):
 
     def micro_batches(self, batch: Batch) -> list[Batch]:
         """Every pass is a collective, so a rank with fewer rows adds passes in which nothing is scored."""
-        own, rows = super().micro_batches(batch), math.ceil(self.config.data.batch_size / self.trainer.world_size)
+        own, data, ranks = super().micro_batches(batch), self.config.data, self.trainer.world_size
         idle = Batch(batch.inputs[:1], torch.full_like(batch.targets[:1], IGNORE))
-        return own + [idle] * (math.ceil(rows / (self.config.data.micro_batch_size or rows)) - len(own))
+        return own + [idle] * (math.ceil(data.rank_batch(ranks) / data.micro_batch(ranks)) - len(own))
 
     def average_the_rest(self) -> None:
         average([one for one in self.parameters() if one.requires_grad and not isinstance(one, DTensor)])

@@ -29,8 +29,7 @@ _CAST_BY_AUTOCAST = (Linear, ShortConv, nn.Linear, nn.Conv1d)
 def shard(decoder: Decoder, pieces: Iterable[nn.Module], mesh: DeviceMesh, config: RunConfig) -> None:
     """Shards each of a decoder's pieces as it is filled, so that no rank ever holds the whole model."""
     stored, computed = number_types(config.trainer.precision_name)
-    rows = -(-config.data.batch_size // mesh.size())
-    tokens = min(config.data.micro_batch_size or rows, rows) * config.data.seq_len
+    tokens = config.data.micro_batch(mesh.size()) * config.data.seq_len
     tied = decoder.embedding if decoder.head is None else None
     for piece in pieces:
         piece.to(stored)

@@ -8,7 +8,7 @@ from lit_tidegsa.util.errors import UserError
 
 
 def adapt(strategy: Strategy, config: RunConfig, by_command: bool = False) -> None:
-    """Refuses a strategy that a run cannot use, and takes from DDP a shortcut that micro-batches rule out.
+    """Refuses a strategy that a run cannot use, and turns off DDP's static graph if there are micro-batches.
 
     A command records its run in the process that it began in, so there DDP may not spawn or fork its rank 0.
     """

@@ -42,7 +42,7 @@ class AdamW(torch.optim.AdamW):
                 table.grad = gradient
 
     def _update_all(self, table: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        """The tables of one shape take turns with one dense gradient, which is all zeros between them."""
+        """Updates every row. Tables of one shape share one dense gradient buffer, which is zeroed after each use."""
         ids, rows = _rows(gradient)
         if table.shape not in self._zeros:
             self._zeros[table.shape] = torch.zeros_like(table)
@@ -51,7 +51,7 @@ class AdamW(torch.optim.AdamW):
         zeros.index_fill_(0, ids, 0)
 
     def _update_touched(self, table: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        """Filler reads a row, but gives it no gradient, and so does not touch it."""
+        """Updates only the rows with a gradient other than zero, which leaves out a row that only padding read."""
         ids, rows = _rows(local(gradient))
         touched = rows.any(1)
         ids, rows = ids[touched], rows[touched]
@@ -63,7 +63,7 @@ class AdamW(torch.optim.AdamW):
             whole.index_copy_(0, ids, part)
 
     def _state(self, table: Tensor, group: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-        """As `torch.optim.AdamW` keeps it, so that either resumes the other's checkpoint."""
+        """Returns the state in the layout of `torch.optim.AdamW`, so that each can resume the other's checkpoint."""
         if not (state := self.state[table]):
             state["step"] = torch.zeros((), device=table.device if group["fused"] else "cpu")
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(table), torch.zeros_like(table)

@@ -52,7 +52,7 @@ def check_optim(config: RunConfig, device: torch.device) -> None:
 
 
 def _cautions(model: ModelConfig, device: torch.device) -> Iterator[str]:
-    """Yields the ways in which settings that the run records do not mean to its optimiser what they do to AdamW."""
+    """Yields a warning for each recorded setting that the user's optimiser ignores or treats unlike AdamW."""
     optim, rate, decay = model.optim, 0.01, 0.1
     taken = shared_arguments(find(Named(OPTIMISER, str(optim.name))), optim).keys() - optim.options.keys()
     for key in ("betas", "eps"):
@@ -69,8 +69,8 @@ def _cautions(model: ModelConfig, device: torch.device) -> Iterator[str]:
         yield "ignores model.optim.weight_decay, so a comparison with it is also one of weight decay"
     elif ratio > 3:
         yield (
-            f"shrinks the weights about {ratio:.0f} times as fast as AdamW does with the same weight decay, as when "
-            "that is added to the gradient. Tune model.optim.weight_decay, or set it to 0 in every arm"
+            f"shrinks the weights about {ratio:.0f} times as fast as AdamW does with the same weight decay, as if it "
+            "were added to the gradient. Tune model.optim.weight_decay, or set it to 0 in every arm"
         )
 
 
@@ -79,7 +79,7 @@ def _optimiser_fault(optim: OptimConfig, device: torch.device) -> str | None:
         return _trained(optim, device, lambda step: rate * (1 if step < _STEPS // 2 else 0.5), resumed)
 
     if callable(getattr(_start(optim, device)[1].inner[0], "eval", None)):
-        return "has train() and eval(), so it would be scored and saved at other weights than it means to be"
+        return "has train() and eval(), which a run never calls, so the wrong weights would be scored and saved"
     rate = optim.lr or 1e-3
     start, unbroken = _trained(optim, device, lambda _: 0), trained(rate)
     if torch.allclose(start, unbroken, rtol=0, atol=0, equal_nan=True) and unbroken.isfinite().all():
@@ -93,7 +93,7 @@ def _optimiser_fault(optim: OptimConfig, device: torch.device) -> str | None:
         return "keeps objects in its state that a checkpoint cannot hold. Keep tensors, numbers and lists of them"
     if not torch.allclose(resumed, unbroken, rtol=1e-5, atol=1e-7, equal_nan=True):
         return (
-            "takes other steps after its state_dict is loaded again, so a resumed run would differ. Keep all that "
+            "takes different steps after its state_dict is loaded again, so a resumed run would differ. Keep all that "
             "changes in self.state[parameter] or in its groups, and draw random numbers from PyTorch's generator"
         )
     return None
@@ -129,7 +129,9 @@ def _schedule_fault(optim: OptimConfig, max_steps: int) -> str | None:
     shares = {step: schedule(step, max_steps) for step in steps}
     for step, share in shares.items():
         if share is None or not math.isfinite(share) or share < 0:
-            return f"gives {share} at step {step} of {max_steps}. Return the share of the peak rate, which is 0 or more"
+            return (
+                f"gives {share} at step {step} of {max_steps}. Return a fraction of the peak learning rate, from 0 up"
+            )
     for step in reversed(steps):
         if schedule(step, max_steps) != shares[step]:
             return (

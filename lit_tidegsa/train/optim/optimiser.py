@@ -10,6 +10,7 @@ from torch import nn
 
 from lit_tidegsa.config.optim import SHARED_ARGUMENTS, OptimConfig
 from lit_tidegsa.nn.decoder import Decoder
+from lit_tidegsa.nn.layers import Linear
 from lit_tidegsa.nn.parts.kinds import OPTIMISER, Named
 from lit_tidegsa.nn.parts.lookup import find
 from lit_tidegsa.nn.parts.options import converted
@@ -18,6 +19,7 @@ from lit_tidegsa.train.optim.adamw import AdamW
 from lit_tidegsa.train.optim.muon import Muon
 
 Roles = Mapping[nn.Parameter, Role]
+Factors = Mapping[torch.Tensor, float]
 
 
 class Optimiser(torch.optim.Optimizer):
@@ -27,12 +29,15 @@ class Optimiser(torch.optim.Optimizer):
     group's learning rate is its `lr_ratio` times the one rate that the schedule sets.
     """
 
-    def __init__(self, roles: Roles, config: OptimConfig, row_tables: Iterable[nn.Parameter] = ()) -> None:
-        """`config` is resolved. `row_tables` are those that `table_rows` applies to."""
+    def __init__(
+        self, roles: Roles, config: OptimConfig, row_tables: Iterable[nn.Parameter] = (), slowed: Factors | None = None
+    ) -> None:
+        """`config` is resolved. `table_rows` applies to `row_tables`, and `slowed` has matrices' further ratios."""
         shared = config.name == "muon" or (config.matrices_only and config.name != "adamw")
         own = {one: role for one, role in roles.items() if role == "matrix" or not shared}
         rest = {one: role for one, role in roles.items() if one not in own}
-        self.inner = [_build(name, part, config) for name, part in ((config.name, own), ("adamw", rest)) if part]
+        parts = (config.name, own), ("adamw", rest)
+        self.inner = [_build(name, part, config, slowed or {}) for name, part in parts if part]
         for inner in self.inner:
             if type(inner) is AdamW:
                 inner.touched_only = set(row_tables if config.table_rows == "touched" else ())
@@ -44,7 +49,8 @@ class Optimiser(torch.optim.Optimizer):
     def of(cls, model: Decoder, config: OptimConfig, products: torch.dtype = torch.float32) -> "Optimiser":
         """The optimiser of a model whose matrix products are of that type."""
         roles = {model.get_parameter(name): role for name, role in roles_of(model).items()}
-        optimiser = cls(roles, config, [one for table in model.row_tables().values() for one in table.parameters()])
+        tables = [one for table in model.row_tables().values() for one in table.parameters()]
+        optimiser = cls(roles, config, tables, _too_wide(model, config))
         for inner in optimiser.inner:
             if isinstance(inner, Muon) and products.itemsize < 4:
                 inner.products = torch.bfloat16
@@ -110,7 +116,18 @@ class Optimiser(torch.optim.Optimizer):
         self.state = defaultdict(dict, {key: one for inner in self.inner for key, one in inner.state.items()})
 
 
-def _build(name: str | None, roles: Roles, config: OptimConfig) -> torch.optim.Optimizer:
+def _too_wide(model: Decoder, config: OptimConfig) -> Factors:
+    """Returns a factor on the learning rate of each Linear that has more inputs than `fan_in_limit` allows.
+
+    A step of a given size per entry changes a layer's output in proportion to its number of inputs. Without the factor,
+    the down projection of a control's very wide MLP is trained so fast that the control loses to the plain model.
+    """
+    most = (config.fan_in_limit or 0) * model.arch.d_model
+    weights = [module.weight for module in model.modules() if isinstance(module, Linear | nn.Linear)]
+    return {weight: most / weight.shape[1] for weight in weights if 0 < most < weight.shape[1]}
+
+
+def _build(name: str | None, roles: Roles, config: OptimConfig, slowed: Factors) -> torch.optim.Optimizer:
     """Builds one optimiser. Parameters with equal settings share a group, and the vectors have the last."""
     settings: dict[Role, tuple[bool, Any, Any]] = {
         "matrix": (False, config.matrix_lr_ratio, config.weight_decay),
@@ -119,7 +136,8 @@ def _build(name: str | None, roles: Roles, config: OptimConfig) -> torch.optim.O
     }
     members = defaultdict(list)
     for parameter, role in roles.items():
-        members[settings.get(role, (False, 1.0, config.weight_decay))].append(parameter)
+        is_vector, ratio, decay = settings.get(role, (False, 1.0, config.weight_decay))
+        members[is_vector, ratio * slowed.get(parameter, 1) if role == "matrix" else ratio, decay].append(parameter)
     groups = [
         {"params": members[key], "lr": cast(float, config.lr) * key[1], "lr_ratio": key[1], "weight_decay": key[2]}
         for key in sorted(members, key=lambda key: (key[0], key[1] != 1))

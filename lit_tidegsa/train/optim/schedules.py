@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each gives the share of the peak rate at a step from 1 to `max_steps`.
+"""Learning-rate schedules. Each gives the fraction of the peak learning rate at a step from 1 to `max_steps`.
 
 None has a state, so a checkpoint cannot bring back a stale schedule.
 """
@@ -32,7 +32,7 @@ def cosine(optim: OptimConfig, step: int, max_steps: int) -> float:
 
 
 def schedule_of(optim: OptimConfig) -> Callable[[int, int], float]:
-    """Returns the function from a step and `max_steps` to the share of the peak that a resolved config names."""
+    """Returns the function from a step and `max_steps` to a fraction of the peak, for a resolved config."""
     part = Named(SCHEDULE, cast(str, optim.schedule))
     return functools.partial(find(part), optim, **converted(part, optim.schedule_options))
 
@@ -40,7 +40,7 @@ def schedule_of(optim: OptimConfig) -> Callable[[int, int], float]:
 def learning_rate(optim: OptimConfig, step: int, max_steps: int) -> float:
     peak, warmup = cast(float, optim.lr), _steps(optim.warmup, max_steps)
     if optim.schedule in SCHEDULE.built_in and step <= warmup:
-        return peak * step / warmup  # Rounded in this order, a resumed run of any release keeps its every bit.
+        return peak * step / warmup  # This order of rounding keeps stored runs reproducible to the bit.
     return peak * float(schedule_of(optim)(step, max_steps))
 
 

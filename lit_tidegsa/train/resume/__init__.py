@@ -1,1 +1,1 @@
-"""Going on from a checkpoint."""
+"""Resuming a run from its checkpoint."""

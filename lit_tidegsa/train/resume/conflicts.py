@@ -15,7 +15,8 @@ from lit_tidegsa.util.console import log
 from lit_tidegsa.util.errors import UserError
 from lit_tidegsa.util.redaction import redacted
 
-_KEPT = {"data.micro_batch_size", "mlflow.experiment", "model.checkpoint_activations", "model.start.source"}
+_CHOSEN_AFRESH = ("trainer.", "mlflow.run_name")
+"""The placement keys that a checkpoint does not pass on. The others, such as `model.tf32`, stay as the run had them."""
 _FIXED_BY_WEIGHTS = (ARCH, "model.recipe", "model.start.")
 _FIXED_BY_TRAINING = (
     "seed_everything",
@@ -34,7 +35,7 @@ def on_top_of(checkpoint: Checkpoint, given: LayeredSettings, training: bool) ->
         require_trust(str(checkpoint.path), checkpoint.config.model.imported_parts, given.part_names())
     except UntrustedError as error:
         raise UserError(error.for_a_config) from None
-    left_out = (PLACEMENT_KEYS | set(OBJECT_SETTINGS)) - _KEPT
+    left_out = {key for key in PLACEMENT_KEYS if key.startswith(_CHOSEN_AFRESH)} | set(OBJECT_SETTINGS)
     if not training:
         left_out |= {"trainer.limit_val_batches", "trainer.limit_test_batches"}
     kept = {key: value for key, value in checkpoint.config.flat().items() if key not in left_out}
@@ -117,7 +118,7 @@ def _check_unseen(checkpoint: Checkpoint, config: RunConfig, corpus: Corpus) -> 
             "longer in the cache, so text that the model trained on may now be held out. Restore the data, or set "
             "data.allow_overlap to true to score it all the same"
         )
-    log.warning(f"the text that {checkpoint.path} was trained on is not at hand, and it may hold this held-out text")
+    log.warning(f"the text that {checkpoint.path} was trained on is not available, and may include this held-out text")
 
 
 def _check_task(checkpoint: Checkpoint, config: RunConfig, corpus: Corpus, training: bool) -> None:

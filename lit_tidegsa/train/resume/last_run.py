@@ -1,4 +1,4 @@
-"""`--ckpt_path=last`: the run that the same command began before, as a job that was requeued needs it."""
+"""`--ckpt_path=last`: finds the run that the same command started earlier, so that a requeued job resumes it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -139,7 +139,7 @@ def test_mistakes_are_named_and_a_failure_loses_no_other_task(project, llama, ma
         "piqa=bare.jsonl": "bare-labels.lst",
         "piqa=hidden.jsonl": "row 2",
         "piqa=ragged.jsonl": "'goal'",
-        "piqa=hidden.jsonl --shots 1": "no examples apart",
+        "piqa=hidden.jsonl --shots 1": "no few-shot examples",
         "lambada_openai=broken.jsonl": "broken.jsonl, line 2",
         "lambada_openai=bare.jsonl": "'text' is undefined",
         "ai2_arc=bare.jsonl": "is a group",

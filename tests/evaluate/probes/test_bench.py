@@ -20,8 +20,9 @@ def test_the_list_needs_no_torch_and_is_documented():
     code = "import sys, lit_tidegsa.cli.probe; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
     page = (Path(__file__).parents[3] / "docs" / "probes.md").read_text(encoding="utf-8")
-    documented = dict(re.findall(r"^\| \[`([\w-]+)`\]\(#[\w-]+\) \|.*\| (`.*`) \|$", page, re.MULTILINE))
+    documented = dict(re.findall(r"^### ([\w-]+)\n(?:(?!#).*\n)*?Metrics: (`.*`)$", page, re.MULTILINE))
     assert documented == {name: f"`{probe.metrics.replace(' ', '` `')}`" for name, probe in PROBES.items()}
+    assert set(re.findall(r"\[`([\w-]+)`\]\(#\1\)", page)) == PROBES.keys()
 
 
 def test_a_probe_knows_the_names_of_its_metrics():
@@ -60,6 +61,11 @@ def test_other_settings_get_other_keys_and_other_text_another_digest(subject_wit
     assert measure(subject_with(seed=1), "removal").inputs == usual.inputs
     (tmp_path / "text.txt").write_text("another text")
     assert measure(subject, "removal").inputs != usual.inputs
+
+
+def test_against_is_refused_without_the_other_model(subject_with, measure):
+    with pytest.raises(UserError, match="`other`"):
+        measure(subject_with(), "deciles", against="dense")
 
 
 def test_against_gives_differences(subject_with, measure, text):

@@ -92,7 +92,7 @@ class Lab:
 
     def publish(self, study, **options):
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            publish(study, **options)
+            publish([study], **options)
         (page,) = [line for line in output.getvalue().splitlines() if line.endswith("report.html")]
         return Report(output.getvalue(), Path(page).parent)
 

@@ -40,6 +40,18 @@ def test_the_lead_says_what_the_control_shows(lab, control, sentence):
     assert sentence in answer(results).lead
 
 
+@pytest.mark.parametrize("listed", ["tide first", "tide second", None])
+def test_the_lead_names_a_control_that_wins_however_many_lose(lab, listed):
+    controls = {f"wide{index}": CONTROL | {"set": {"model.optim.warmup": index / 10}} for index in range(1, 6)}
+    outcomes = {name: [3.6, 3.622, 3.609] for name in controls} | {"wide5": [3.20, 3.222, 3.209]}
+    pairs = [["tide", name][:: -1 if listed == "tide second" else 1] for name in controls]
+    settings = {"compare": [["tide", "dense"], *pairs]} if listed else {}
+    results = lab.results(
+        {"dense": {}, "tide": TIDE} | controls, {"dense": DENSE, "tide": LOWER} | outcomes, **settings
+    )
+    assert "wide5 is better than tide" in answer(results).lead
+
+
 def test_inconclusive_is_not_worded_as_no_difference(lab):
     outcomes = {"a": DENSE, "b": [3.4, 3.6, 3.5], "c": [3.6, 3.4, 3.55]}
     lead = answer(lab.results(dict.fromkeys(outcomes), outcomes)).lead

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from lit_tidegsa.study.plan import make_plan
-from lit_tidegsa.study.report import notation, series
+from lit_tidegsa.study.report import notation, series, trained
 from lit_tidegsa.study.results import gather
 
 PAIRS = [("tide", "dense"), ("wide", "dense"), ("normed", "dense"), ("wide", "tide")]
@@ -101,7 +101,7 @@ def test_a_decile_is_the_arm_minus_the_other_like_every_difference(lab, known):
 
 def test_curves_follow_from_the_step(lab, known):
     results = gather(known.study, lab.store)
-    metric, curves = series.loss_curves(results, lab.store)
+    metric, curves = series.loss_curves(results)
     curve, costs = curves["wide"], results.plan.arms["wide"].costs
     assert metric == "val/loss"
     assert curve.tokens == [step * 4 * 32 for step in (10, 20, 30, 40)]
@@ -116,9 +116,20 @@ def test_curves_fall_back_on_training_loss_where_validation_is_sparse(lab, known
         return {run_id: {40: curve[40]} for run_id, curve in found.items()} if key == "val/loss" else found
 
     monkeypatch.setattr(lab.store, "histories", histories)
-    metric, curves = series.loss_curves(gather(known.study, lab.store), lab.store)
+    metric, curves = series.loss_curves(gather(known.study, lab.store))
     assert (metric, len(curves["dense"].losses)) == ("train/loss", 4)
     assert curves["dense"].losses[-1] == pytest.approx(np.add(known.losses["dense"], 1))
+
+
+def test_the_baseline_is_described_with_the_settings_that_tuning_gave_it(lab):
+    study = lab.study({"a": {}}, seeds=[0], tune={"space": {"model.optim.lr": {"choices": [0.0123]}}})
+    lab.run(study, {"a": [3.0]}, {"a": [({"model.optim.lr": 0.0123}, 3.0)]})
+    assert "learning rate 0.0123" in trained.facts(gather(study, lab.store))["recipe"]
+
+
+def test_tuning_towards_a_higher_loss_is_noted(lab):
+    notes = make_plan(lab.study({"a": {}}, tune={"direction": "maximize"})).notes
+    assert notes == ["The tuning is set to maximize val/loss, which is the reverse of the usual."]
 
 
 def test_rounding_never_changes_what_a_number_says():

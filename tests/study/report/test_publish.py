@@ -231,4 +231,4 @@ def test_a_store_that_refuses_the_files_costs_only_the_artifacts(lab, monkeypatc
 
 def test_a_study_with_no_runs_is_told_to_sweep(lab):
     with pytest.raises(UserError, match="Run `tidegsa sweep` first"):
-        publish(lab.study({"a": {}}))
+        publish([lab.study({"a": {}})])

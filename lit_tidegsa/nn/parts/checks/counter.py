@@ -23,7 +23,7 @@ _SIMPLE = (
 """Name prefixes of the operators that do only a few FLOPs per number, besides those that PyTorch tags as such."""
 
 
-class Counter(TorchDispatchMode):
+class FlopCounter(TorchDispatchMode):
     """Counts the FLOPs of a call, as totals. Work that does not depend on the input `x` counts only in `most`."""
 
     def __init__(self, x: Tensor) -> None:

@@ -88,5 +88,5 @@ def _difference(specimen: Specimen, length: int, stops: Sequence[int], filler: i
     after = f", after {filler} tokens of left padding" if filler else ""
     position = int(wrong.int().argmax())
     return (
-        f"{specimen.part.name} gives another output from its cache than in a full pass, at position {position}{after}"
+        f"{specimen.part.name} gives different outputs from its cache and in a full pass, at position {position}{after}"
     )

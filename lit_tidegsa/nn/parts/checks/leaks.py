@@ -48,7 +48,7 @@ def find_leak(specimen: Specimen, length: int) -> str | None:
 
 
 def _loss_across_rows(specimen: Specimen, length: int) -> str | None:
-    """Returns a sentence if a row's auxiliary loss changes with another row, as a batch's loss in each row does."""
+    """Returns a message if a row's auxiliary loss depends on another row, as it does when taken over the batch."""
     if specimen.loss is None:
         return None
     x, losses = specimen.inputs(3, length), []
@@ -145,7 +145,7 @@ class _Trials:
         unsteady = gap(first, second) > TOLERANCES[specimen.compute.products] * first.abs().amax(-1)
         if unsteady.float().mean() > _TIPPED:
             return (
-                f"gives another output at position {int(unsteady.any(0).int().argmax())} each time that it gets the "
+                f"gives a different output at position {int(unsteady.any(0).int().argmax())} each time it gets the "
                 "same input ({setting}), so a leak cannot be ruled out. Draw random numbers from PyTorch's generator, "
                 "and keep state in cache.states[self]"
             )

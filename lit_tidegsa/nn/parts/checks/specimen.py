@@ -18,9 +18,10 @@ from lit_tidegsa.nn.draws import STD
 from lit_tidegsa.nn.init import draw_all
 from lit_tidegsa.nn.parts.checks.parts import CannotRunError, CheckedPart
 from lit_tidegsa.nn.parts.kinds import Named
-from lit_tidegsa.nn.parts.probing import call_part, random_inputs, uncompiled
+from lit_tidegsa.nn.parts.probing import call_part, random_inputs
 from lit_tidegsa.nn.seeding import seeded
 from lit_tidegsa.util.errors import UserError
+from lit_tidegsa.util.torch_private import uncompiled
 
 Draw = Callable[[Tensor, torch.Generator], Tensor]
 """Gives a parameter a random value, from its start value."""
@@ -104,7 +105,7 @@ class Specimen:
         if not usable:
             raise self.part.error(
                 f"gives NaN or infinity on {length:,} random tokens, even near its start values, so it cannot be "
-                "checked. Look for an overflow, or a row of scores that is masked whole",
+                "checked. Look for an overflow, or a row of scores that is fully masked",
                 CannotRunError,
             )
 

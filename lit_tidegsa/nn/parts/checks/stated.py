@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lit_tidegsa.nn.cache import Cache
 from lit_tidegsa.nn.costs import layer_flops
-from lit_tidegsa.nn.parts.checks.counter import Counter
+from lit_tidegsa.nn.parts.checks.counter import FlopCounter
 from lit_tidegsa.nn.parts.checks.decoding import decoded, state_size
 from lit_tidegsa.nn.parts.checks.parts import CannotRunError
 from lit_tidegsa.nn.parts.checks.specimen import Specimen
@@ -85,7 +85,7 @@ def audit(specimen: Specimen, length: int, cache_works: bool) -> Audit:
 
 @dataclass(frozen=True)
 class _Count:
-    """A `Counter`'s figures, per token."""
+    """A `FlopCounter`'s figures, per token."""
 
     certain: float
     likely: float
@@ -95,7 +95,7 @@ class _Count:
 
 def _counted(specimen: Specimen, x: Tensor, cache: Cache | None) -> _Count:
     try:
-        with Counter(x) as counter:
+        with FlopCounter(x) as counter:
             specimen(x, training=cache is None, cache=cache)
     except CannotRunError:  # It has run without the counter, so it uses an operator that cannot be watched.
         return _Count(0, 0, 0, complete=False)

@@ -35,7 +35,7 @@ def require_causal(part: CheckedPart, compute: Compute, length: int) -> None:
 
 @functools.cache
 def require_free_to_learn(part: CheckedPart) -> None:
-    """Raises `PartError` if a zero of the part's own and an output projection at zero would hold each other there."""
+    """Raises `PartError` if the part's output projection and a gate both start at zero, and so get no gradient."""
     if part.arch.init == "fan_in" and (stuck := stuck_parameters(part, part.arch, part.backend)):
         raise part.error(
             f"could never learn {', '.join(stuck)}: they start at zero and multiply each other, so none gets a "
