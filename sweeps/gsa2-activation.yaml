@@ -1,13 +1,13 @@
 # Does the activation between the stages matter, and does that depend on where the queries are scaled?
-# The key scale makes the activation's input tiny, where SiLU is nearly linear and softmax nearly uniform.
-# The value scale acts only through norm_eps, so expect `both` to be near `key`, and `value` near `none`.
+# Scaling in the key stage makes the activation's input tiny, so SiLU is nearly linear and softmax nearly uniform.
+# Scaling in the value stage acts only through norm_eps, so expect `both` to be near `key`, and `value` near `none`.
 name: gsa2-activation
 base: ../configs/gsa2/tiny.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 looks: [4, 7, 10]
 margin: 0.01
 baseline: gsa2-silu-both
-compare: []   # the grid's main effects and interactions are the question
+compare: []   # test only the grid's main effects and interactions
 arms:
   gsa2:
     grid:

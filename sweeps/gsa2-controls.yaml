@@ -21,7 +21,7 @@ arms:
     match: &params {arm: oja2-delta2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
   oja2-oja2: {set: {model.arch.gsa2.value_rule: oja2}, match: *params}
   delta2-oja2: {set: {model.arch.gsa2.key_rule: delta2, model.arch.gsa2.value_rule: oja2}, match: *params}
-  fast-decay: {set: {model.arch.gsa2.key_decay_init: fast}, match: *params}   # as flash-linear-attention starts
+  fast-decay: {set: {model.arch.gsa2.key_decay_init: fast}, match: *params}   # flash-linear-attention's init
   gdn2-params: {set: {model.arch.mixers: [gdn2]}, match: *params}
   gdn2-state:
     set: {model.arch.mixers: [gdn2]}
@@ -30,7 +30,7 @@ arms:
       - *params
 sizes:
   laptop: {}
-  sotu:   # the settings of docs/results.md
+  sotu:   # the State of the Union messages, under the classic recipe
     base: ../configs/gsa2/sotu.yaml
     model: {recipe: classic, arch.embedding_norm: true, optim: {lr: 1.6e-2, warmup: 0.3}}
     seeds: [0, 1, 2, 3, 4]

@@ -1,4 +1,5 @@
-# Does stage 1 learn better if it starts out forgetting slowly? With `fast` it keeps 8% of its state a token.
+# Does GSA2 learn better if its first stage starts out forgetting slowly?
+# With `fast`, that stage initially keeps only 8% of its state from one token to the next.
 name: gsa2-decay
 base: ../configs/gsa2/tiny.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

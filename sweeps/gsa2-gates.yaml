@@ -1,4 +1,5 @@
-# Do decoupled erase and write gates help, or only their parameters, which are nearly half of the mixer's?
+# Do decoupled erase and write gates help, or only their extra parameters?
+# Those are a third of the mixer's parameters at the laptop size, and nearly half at the paper size.
 name: gsa2-gates
 base: ../configs/gsa2/tiny.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

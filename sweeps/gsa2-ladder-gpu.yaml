@@ -16,7 +16,7 @@ arms:
     match: &params {arm: gsa2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
   gdn2: {set: {model.arch.mixers: [gdn2]}, match: *params}
 ladder: [20m, 50m, 125m]
-sizes:   # named for the dense Transformer's parameters
+sizes:   # named for the parameters of a dense Transformer of that shape
   20m: {model.arch: {d_model: 256, n_layers: 4, n_heads: 4, mlp_hidden: 688}, data.batch_size: 32}
   50m: {model.arch: {d_model: 448, n_layers: 8, n_heads: 7, mlp_hidden: 1192}, data.batch_size: 64}
   125m: {}

@@ -1,4 +1,4 @@
-# Does GSA2's gain over a Transformer and GDN2 last with scale, and what is it worth in compute? This is the laptop size.
+# Does GSA2's gain over a Transformer and GDN2 last with scale, and what is it worth in compute? It runs on a laptop.
 name: gsa2-ladder
 base: ../configs/gsa2/tiny.yaml
 set: {model.arch.short_conv: true}   # in every layer, so that no arm wins by its convolution alone

@@ -1,6 +1,6 @@
 # Is OJA2 then Delta-2 the best of the four pairings of rules?
-# With as many slots as a head has channels, the four have equal parameters. So the match changes nothing, and each arm
-# is both the pairing as it is and its matched control.
+# With as many slots as a head has channels, the four have equal parameters. So the matches change nothing unless you
+# change the number of slots.
 name: gsa2-pairings
 base: ../configs/gsa2/tiny.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

@@ -1,6 +1,6 @@
-# Does the L2 norm on stage 2's query matter once norm_eps is too small to?
-# The head norm cancels that norm's factor, except through norm_eps. Every RMSNorm shares norm_eps, so the grid only
-# lowers it: a larger value would also distort the first layer's input.
+# Does the L2 norm on the second stage's query still matter when norm_eps is negligible?
+# The RMSNorm on each head's output cancels that scaling, apart from the effect of norm_eps. Every RMSNorm shares
+# norm_eps, so the grid only lowers it: a larger value would also distort the first layer's input.
 name: gsa2-readout
 base: ../configs/gsa2/tiny.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

@@ -1,4 +1,4 @@
-# Do half or twice as many slots do better, as they are and with equal parameters?
+# Do half or twice as many slots do better, with and without equal parameters?
 # The paper size has 64, 128 and 256 slots. The laptop size, whose heads are a quarter as wide, has 16, 32 and 64.
 name: gsa2-slots
 base: ../configs/gsa2/tiny.yaml

@@ -11,7 +11,7 @@ arms: &arms
   eighth: {set: {model.arch.window: 16}}
   quarter: {set: {model.arch.window: 32}}
   whole: {set: {model.arch.mixers: [gsa2, attention]}}
-  half-conv:   # the recurrent model has a convolution in every layer, and the paper's hybrid in every other
+  half-conv:   # a convolution in every layer, as in the recurrent model; the hybrid's attention layers have none
     set: {model.arch.short_conv: true}
   recurrent:
     set: {model.arch.mixers: [gsa2]}

@@ -1,4 +1,4 @@
-# Does the GSA2 hybrid beat a Transformer and the other hybrids with equal parameters? The MLP makes up the difference.
+# Does the GSA2 hybrid beat a Transformer and the other hybrids with equal parameters? Their MLPs are resized to match.
 name: hybrid-params
 base: ../configs/gsa2/tiny-hybrid.yaml
 set: {model.arch.short_conv: true}   # in every layer, so that no arm wins by its convolution alone

@@ -1,7 +1,7 @@
 # Does the GSA2 hybrid beat a Transformer and the other hybrids with equal state, and equal parameters too?
-# Full attention's state is fixed by the sequence, so the Transformer gets a window. GSA has GSA2's state as it is,
-# and so does Mamba-3 at the paper size. The one-stage mixers need values twice as wide.
-# The window's cache is most of a hybrid's state. All the hybrids have the same one, so their memories are equal too.
+# Full attention's state is set by the sequence length, so the Transformer gets a window. GSA already has GSA2's state
+# size, and so does Mamba-3 at the paper size. The one-stage mixers need values twice as wide.
+# The window's cache is most of a hybrid's state. It is the same in every hybrid, so the recurrent states are equal too.
 name: hybrid-state
 base: ../configs/gsa2/tiny-hybrid.yaml
 set: {model.arch.short_conv: true}   # in every layer, so that no arm wins by its convolution alone

@@ -1,5 +1,5 @@
 # TIDE gives every layer a memory of the current token. Would the same parameters do more as a table of token pairs?
-# Each arm is tuned, and then runs three seeds, or five if those leave it undecided. A few minutes on two cores.
+# Each arm is tuned, and then runs three seeds, or five if those leave it undecided. It takes minutes on two cores.
 name: quickstart
 base: ../configs/tiny.yaml
 set: {trainer.max_steps: 150, trainer.limit_val_batches: 12}

@@ -1,9 +1,9 @@
 # What do GSA2's gates, activation, slots and decay start do when a key gets a new value? The arms are recall-mqar's.
-# A seed either leaves the plateau at chance within the run or does not, so look at the seeds and not only the means.
+# Some seeds learn the task within the run and others stay at chance, so look at the seeds and not only the means.
 name: recall-overwrite
 base: ../configs/recall/overwrite-gsa2.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
-looks: [5, 10]   # with fewer, a seed that learns and one that does not could pass for an effect
+looks: [5, 10]   # with fewer seeds, luck in which ones learn could pass for an effect
 metric: test/accuracy
 direction: maximize
 margin: 0.02
@@ -14,13 +14,13 @@ arms:
   value-coupled: {set: {model.arch.gsa2.value_gates: coupled}}
   both-coupled: &coupled {set: {model.arch.gsa2.key_gates: coupled, model.arch.gsa2.value_gates: coupled}}
   activation: {grid: {model.arch.gsa2.activation: [softmax, identity]}}
-  # The key scale leaves softmax nearly uniform, so this arm tells the activation from the scale.
+  # The default scaling leaves softmax nearly uniform, so this arm separates the activation from the scaling.
   softmax-unscaled: &unscaled {set: {model.arch.gsa2.activation: softmax, model.arch.gsa2.scaling: none}}
   slots: {grid: {model.arch.gsa2.slots: [4, 8, 32]}}
   fast-decay: &fast {set: {model.arch.gsa2.key_decay_init: fast}}
 sizes:
   laptop: {}
-  key-arms:   # the settings of docs/results.md, with the largest change on each axis
+  key-arms:   # six of the arms, under the classic recipe
     model: {recipe: classic, optim.warmup: 0.1}
     seeds: [0, 1, 2, 3, 4]
     looks: null

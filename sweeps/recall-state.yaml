@@ -1,4 +1,4 @@
-# How much recall does each mixer get for its state? The report plots accuracy on MQAR against state_size.
+# How does each mixer's recall depend on the size of its state? The report plots MQAR accuracy against state_size.
 name: recall-state
 base: ../configs/recall/mqar-gsa2.yaml
 set:

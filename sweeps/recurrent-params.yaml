@@ -1,4 +1,4 @@
-# Does GSA2 beat a Transformer and the other recurrent mixers with equal parameters? The MLP makes up the difference.
+# Does GSA2 beat a Transformer and the other recurrent mixers with equal parameters? Their MLPs are resized to match.
 name: recurrent-params
 base: ../configs/gsa2/tiny.yaml
 set: {model.arch.short_conv: true}   # in every layer, so that no arm wins by its convolution alone

@@ -1,6 +1,6 @@
 # Does GSA2 beat a Transformer and the other recurrent mixers with equal state, and equal parameters too?
-# Full attention's state is fixed by the sequence, so the Transformer gets a window. GSA has GSA2's state as it is,
-# and so does Mamba-3 at the paper size. The one-stage mixers need values twice as wide.
+# Full attention's state is set by the sequence length, so the Transformer gets a window. GSA already has GSA2's state
+# size, and so does Mamba-3 at the paper size. The one-stage mixers need values twice as wide.
 name: recurrent-state
 base: ../configs/gsa2/tiny.yaml
 set: {model.arch.short_conv: true}   # in every layer, so that no arm wins by its convolution alone

@@ -1,5 +1,5 @@
 # How does TIDE's gain grow with K, the number of banks?
-# Each bank adds a table, so these arms differ in parameters; tide-controls.yaml separates that out.
+# Each bank adds a table, so these arms differ in parameters. tide-controls.yaml controls for that.
 name: tide-banks
 base: ../configs/tide/tiny-k8.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

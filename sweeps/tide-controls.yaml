@@ -1,4 +1,4 @@
-# Is TIDE's gain its mechanism, or capacity, compute or the scale of the residual stream?
+# Does TIDE's gain come from its mechanism, or from more parameters, more compute or a larger residual stream?
 # Each arm is compared with TIDE: dense shows the whole gain, and a control shows the part that it leaves unexplained.
 name: tide-controls
 base: ../configs/tide/tiny-k8.yaml
@@ -16,8 +16,8 @@ compare:
 arms:
   tide: {}
   dense: &dense {set: {model.arch.tide.banks: 0}}
-  access-only: &access {set: {model.arch.tide.banks: 1, model.arch.tide.tables: input}}
-  capacity-only: &capacity {set: {model.arch.tide.layers: [0]}}
+  access-only: &access {set: {model.arch.tide.banks: 1, model.arch.tide.tables: input}}   # no new table
+  capacity-only: &capacity {set: {model.arch.tide.layers: [0]}}   # every table, read by the first layer only
   one-big-table: &table
     set: {model.arch.tide.banks: 1}
     match: {arm: tide, equal: params, vary: model.arch.tide.bank_dim, multiple_of: 8}
@@ -29,7 +29,7 @@ arms:
     match: {arm: tide, equal: train_flops, vary: trainer.max_steps}
 sizes:
   laptop: {}
-  sotu: &sotu   # the settings of docs/results.md
+  sotu: &sotu   # the State of the Union messages, under the classic recipe
     base: ../configs/tide/sotu-k4.yaml
     model: {recipe: classic, optim: {lr: 8.0e-3, warmup: 0.3}}
     seeds: [0, 1, 2, 3, 4]
@@ -46,7 +46,7 @@ sizes:
       normalised-input: &normalised {set: {model.arch.tide.banks: 0, model.arch.embedding_norm: true}}
       bigger-mlp: *mlp
       same-compute: *compute
-  sotu-long:   # the key arms, for three times as long
+  sotu-long:   # four of the arms, trained for three times as long
     <<: *sotu
     trainer.max_steps: 960
     arms: {tide: {}, dense: *dense, access-only: *access, normalised-input: *normalised}
@@ -57,9 +57,9 @@ sizes:
     seeds: [0, 1, 2, 3, 4]
     looks: [3, 5]
     margin: 0.005
-    compare: null   # every arm against TIDE, the one with a normalised input too
+    compare: null   # compare every arm with TIDE, including normalised-input
     arms:
       <<: *classic-arms
-      same-compute:   # TIDE adds 0.04% to the FLOPs here, so this rounds to dense and costs no runs
+      same-compute:   # TIDE adds only 0.04% to the FLOPs here, so this arm equals dense and shares its runs
         <<: *dense
         match: {arm: tide, equal: train_flops, vary: model.arch.mlp_hidden, multiple_of: 64}

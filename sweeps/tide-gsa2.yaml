@@ -22,7 +22,7 @@ arms:
     set: {model.arch.mixers: [attention]}
     match: {arm: gsa2, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
   gsa2-bigger-mlp: {match: *params}
-  gsa2-normalised-input: {set: {model.arch.embedding_norm: true}}   # the laptop size has it already
+  gsa2-normalised-input: {set: {model.arch.embedding_norm: true}}   # the same as gsa2 at the laptop size
 sizes:
   laptop: {}
   paper:

@@ -1,6 +1,6 @@
 # Does TIDE's gain last from 750M to 3B, and what is it worth in compute? Each size has the paper's 200B tokens.
 name: tide-ladder-paper
-set: {trainer: {strategy: fsdp, devices: 8}, data.micro_batch_size: 2}   # under DDP the largest arms would not fit in 80 GB
+set: {trainer: {strategy: fsdp, devices: 8}, data.micro_batch_size: 2}   # with DDP, some arms would exceed 80 GB
 seeds: [0, 1, 2, 3, 4]
 margin: 0.005
 baseline: dense

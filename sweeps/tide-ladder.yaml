@@ -1,4 +1,4 @@
-# Does TIDE's gain last as the model and its budget grow, and what is it worth in compute? This is the laptop size.
+# Does TIDE's gain last as the model and its budget grow, and what is it worth in compute? It runs on a laptop.
 name: tide-ladder
 base: ../configs/tide/tiny-k8.yaml
 seeds: [0, 1, 2, 3, 4]

@@ -1,4 +1,4 @@
-# Does TIDE beat the other ways to give the layers a token's identity, with equal parameters?
+# With equal parameters, does TIDE beat the other ways of telling every layer which token it is at?
 name: tide-rivals
 base: ../configs/tide/tiny-k8.yaml
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
@@ -7,7 +7,7 @@ margin: 0.01
 baseline: tide
 arms:
   tide: {}
-  x0:   # it has no table, so the MLP gets the parameters
+  x0:   # it has no table, so a wider MLP makes up the parameters
     set: {model.arch.tide.banks: 0, model.arch.memories: [x0]}
     match: {arm: tide, equal: params, vary: model.arch.mlp_hidden, multiple_of: 8}
   value-embeddings:

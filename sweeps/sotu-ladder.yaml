@@ -1,0 +1,20 @@
+# Do the gains of TIDE and of its best rival in sotu-tide last as the model and its budget grow?
+# The seeds are new, because the rival was chosen on the old ones. The trend is the question, so there are no looks.
+name: sotu-ladder
+base: ../configs/tide/sotu-k4.yaml
+seeds: [10, 11, 12, 13]
+margin: 0.02
+baseline: dense
+compare: [[tide, dense], [bigram, dense], [tide, bigram]]
+keep_checkpoints: first-seed
+arms:
+  dense: {set: {model.arch.tide.banks: 0}}
+  tide: {}
+  bigram:
+    set: {model.arch.tide.banks: 0, model.arch.memories: [bigram]}
+    match: {arm: tide, equal: params, vary: model.arch.memory_options.bigram_rows}
+ladder: [s, m, l]
+sizes:
+  s: {model.arch.d_model: 32, trainer.max_steps: 160}
+  m: {model.arch.d_model: 64, trainer.max_steps: 320}
+  l: {model.arch.d_model: 96, trainer.max_steps: 640}
