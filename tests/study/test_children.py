@@ -2,7 +2,9 @@
 
 import json
 import os
+import platform
 import signal
+import subprocess
 import sys
 import threading
 
@@ -55,6 +57,22 @@ def test_a_child_has_its_own_arguments_environment_folder_log_and_code(request, 
     project.write("facts.py", "raise ValueError('edited')")
     code, output = finish(children, children.start(["facts"], environment, project.folder / "log-2"))
     assert code == 1 and output.endswith("ValueError: edited\n")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_a_forked_run_keeps_the_memory_that_it_frees(project, server):
+    """Without the settings, glibc hands so large a block back to the kernel at once."""
+    script = """
+import psutil
+before = psutil.Process().memory_info().rss
+blocks = [b"x" * (20_000_000 + number) for number in range(10)]
+del blocks
+print(psutil.Process().memory_info().rss - before)
+"""
+    project.write("freeing.py", script)
+    code, kept = finish(server, server.start(["freeing"], dict(os.environ), project.folder / "log"))
+    plain = subprocess.run([sys.executable, "freeing.py"], capture_output=True, check=True).stdout
+    assert code == 0 and int(plain) < 50e6 and int(kept) > 150e6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
