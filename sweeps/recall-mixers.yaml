@@ -6,8 +6,8 @@ set:
   model.arch.gsa2.slots: 8
   data: {seq_len: 80, batch_size: 12}
   data.task: {pairs: [2, 4, 8, 16, 32], queries: 16, keys: 32, values: 32, examples: 500}
-seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
-looks: [5, 10]   # With fewer seeds, one that learns and one that does not could pass for an effect.
+seeds: [0, 1, 2, 3, 4, 5, 6]
+looks: [5, 7]   # With fewer seeds, one that learns and one that does not could pass for an effect.
 metric: test/accuracy
 direction: maximize
 baseline: gdn2-true

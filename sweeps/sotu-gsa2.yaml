@@ -2,16 +2,18 @@
 # The paper's model is rules-oja2-delta2. With as many slots as a head has channels, the four pairings have equal costs.
 name: sotu-gsa2
 base: ../configs/gsa2/sotu.yaml
-set: {data.seq_len: 512, data.batch_size: 4}
-seeds: [0, 1, 2, 3, 4, 5, 6, 7]
-looks: [4, 8]
+set:
+  # A small vocabulary leaves more of the compute to the mixer.
+  data: {seq_len: 512, batch_size: 4, tokenizer: "bpe:1024", max_tokens: 5_000_000}
+  model.optim.lr: 3.2e-2   # Tuning starts around the best learning rate of sotu-tide.
+seeds: [0, 1, 2, 3, 4, 5]
+looks: [4, 6]
 margin: 0.02
 baseline: rules-oja2-delta2
 compare:
   - [rules-oja2-delta2, gdn2]
   - [rules-oja2-delta2, gated-deltanet]
   - [rules-oja2-delta2, coupled-gates]
-tune: {space: {model.optim.lr: {choices: [8.0e-3, 1.6e-2, 3.2e-2]}}}
 keep_checkpoints: first-seed
 arms:
   rules: {grid: {model.arch.gsa2.key_rule: [oja2, delta2], model.arch.gsa2.value_rule: [delta2, oja2]}}

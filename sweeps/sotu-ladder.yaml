@@ -2,7 +2,8 @@
 # The seeds are new, because the rival was chosen on the old ones. The trend is the question, so there are no looks.
 name: sotu-ladder
 base: ../configs/tide/sotu-k4.yaml
-seeds: [10, 11, 12, 13]
+set: {model.optim.lr: 3.2e-2}   # Tuning starts around the best learning rate of sotu-tide.
+seeds: [10, 11, 12]
 margin: 0.02
 baseline: dense
 compare: [[tide, dense], [bigram, dense], [tide, bigram]]
@@ -17,4 +18,4 @@ ladder: [s, m, l]
 sizes:
   s: {model.arch.d_model: 32, trainer.max_steps: 160}
   m: {model.arch.d_model: 64, trainer.max_steps: 320}
-  l: {model.arch.d_model: 96, trainer.max_steps: 640}
+  l: {model.arch.d_model: 96, trainer.max_steps: 480}
