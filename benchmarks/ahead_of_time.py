@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from lit_tidegsa.ops.kernels.plan import Card
+from lit_tidegsa.ops.kernels.plan import Card, as_compiled
 
 CARDS = {
     "sm_80": Card(80, 163 * 1024),
@@ -42,6 +42,8 @@ class Kernel(NamedTuple):
     tensor_cores: tuple[str, ...]
     """The kinds of matrix instruction in its PTX."""
     atomics: bool
+    unset: bool
+    """Whether its machine code adds to a register that nothing has set, which is a fault of the assembler."""
 
     def fits(self, card: Card) -> bool:
         return self.shared <= card.shared and self.tensor_memory <= TENSOR_MEMORY
@@ -69,7 +71,7 @@ def compiled_for(card: Card) -> Iterator[list[Kernel]]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch("lit_tidegsa.ops.kernels.plan.card_of", lambda device: card),
+        mock.patch("lit_tidegsa.ops.kernels.plan.card_of", lambda device: as_compiled(card)),
     ):
         yield kernels
 
@@ -79,6 +81,7 @@ def _inspect(binary: Any) -> Kernel:
         file.write(binary.asm["cubin"])
         file.flush()
         listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
     usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing)}
     ptx = binary.asm["ptx"]
     return Kernel(
@@ -89,4 +92,18 @@ def _inspect(binary: Any) -> Kernel:
         tensor_memory=getattr(binary.metadata, "tmem_size", 0) or 0,
         tensor_cores=tuple(sorted(set(re.findall(r"\b(mma(?=\.sync)|wgmma(?=\.mma)|tcgen05(?=\.mma))", ptx)))),
         atomics=re.search(r"\b(atom|red)\.", ptx) is not None,
+        unset=bool(unset_registers(sass)),
     )
+
+
+def unset_registers(sass: str) -> list[str]:
+    """Returns the uniform registers that an addition reads before any earlier line of the listing writes them."""
+    written: set[str] = set()
+    unset: list[str] = []
+    for operation, target, sources in re.findall(r"\*/\s+(?:@\S+ )?([\w.]+) (?:U?P\w+, )?(\w+)([^;]*);", sass):
+        if operation.startswith("UIADD3"):
+            unset += [name for name in re.findall(r"\bUR\d+", sources) if name not in written]
+        if number := re.fullmatch(r"UR(\d+)", target):
+            width = 4 if ".128" in operation else 2 if ".64" in operation or ".WIDE" in operation else 1
+            written |= {f"UR{int(number[1]) + offset}" for offset in range(width)}
+    return unset

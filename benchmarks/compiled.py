@@ -2,8 +2,8 @@
 
     python -m benchmarks.compiled [--only paper largest] [--cards sm_80 sm_86 sm_90 sm_100]
 
-It exits 1 if a kernel does not fit its card or uses atomics, or if at the papers' shapes one spills or a chunkwise one
-has no tensor-core instruction. Nothing runs, so it says nothing of speed.
+It exits 1 if a kernel does not fit its card, uses atomics or reads a register that was never set, or if at the papers'
+shapes one spills or a chunkwise one has no tensor-core instruction. Nothing runs, so it says nothing of speed.
 """
 
 import argparse
@@ -88,6 +88,7 @@ def faults(kernel: Kernel, card: Card, tuned: bool) -> list[str]:
     found = {
         "DOES NOT FIT": not kernel.fits(card),
         "ATOMICS": kernel.atomics,
+        "UNSET REGISTERS": kernel.unset,
         "SPILLS": tuned and kernel.spilled > 0,
         "NO TENSOR CORES": tuned and not kernel.tensor_cores and kernel.name not in WITHOUT_PRODUCTS,
     }

@@ -113,12 +113,27 @@ def _checked(job: KernelJob, name: str, device: torch.device, dtype: torch.dtype
                 level, cause = logging.WARNING, trial.result()
         except Exception as error:
             level, cause = logging.WARNING, f"it failed with {type(error).__name__}: {str(error).strip().rstrip('.')}"
+            if _is_broken(device):
+                raise UserError(
+                    f"the {kernel} back end crashed the GPU in its check of {job}, and no other can take over: "
+                    f"{cause.splitlines()[0]}. Use the back end torch."
+                ) from error
         if cause is None:
             return kernel
         if kernel == name:
             raise refusal(job, kernel, cause)
         log.log(level, f"Falling back from the {kernel} back end for {job}: {cause}.")
     return "torch"
+
+
+def _is_broken(device: torch.device) -> bool:
+    """Whether a fault such as an illegal memory access has made every later CUDA call of this process fail."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _mismatch(job: KernelJob, kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -106,6 +106,20 @@ def used(kernels, model, ids):
     return dict(kernels.calls)
 
 
+@pytest.mark.parametrize("name", ["auto", "fla"])
+def test_a_kernel_that_crashes_the_gpu_stops_the_run_and_is_named(kernels, monkeypatch, name):
+    def crash(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging, ...")
+
+    job = recurrence.Recurrence(1, (recurrence.RecurrenceShape(8, 8, False, True),))
+    monkeypatch.setattr(choice, "_mismatch", crash)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    assert choice._checked.__wrapped__(job, "auto", torch.device("cuda"), torch.float32) == "torch"
+    monkeypatch.setattr(torch.cuda, "synchronize", crash)
+    with pytest.raises(UserError, match=r"the fla back end crashed the GPU .* encountered\. Use the back end torch"):
+        choice._checked(job, name, torch.device("cuda"), torch.float32)
+
+
 def test_a_cpu_gets_pytorch_with_no_check(scrambled, monkeypatch):
     monkeypatch.setattr(choice, "_checked", None)
     model = scrambled({"mixers": ["gsa2", "swa", "mamba3"], "n_layers": 3, "tide.banks": 2})

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lit_tidegsa.ops.kernels.launch import OPTIONS
+from lit_tidegsa.ops.kernels.launch import options_for
 from lit_tidegsa.ops.kernels.plan import TilePlan, tiled_carry
 from lit_tidegsa.ops.kernels.tiles import dot, grid, operand
 
@@ -48,7 +48,7 @@ def carry(passes: Sequence[Pass], plans: Sequence[TilePlan], batch: int, length:
         carry_kernel[(sum(programs[: len(passes)]),)](
             *(tuple(passes[0]), tuple(passes[-1]), programs[0], length),
             *(bodies[0], None if alike else bodies[1], backward),
-            **OPTIONS,
+            **options_for(bodies[0]),
         )
 
 

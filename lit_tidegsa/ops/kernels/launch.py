@@ -14,6 +14,11 @@ OPTIONS = {"enable_fp_fusion": True}
 """The compiler options of every launch. They are explicit because Triton warns that this default is about to change."""
 
 
+def options_for(plan: TilePlan) -> dict[str, Any]:
+    """Returns the compiler options of a kernel with matrix products. `arch` picks their instructions, not the GPU."""
+    return OPTIONS | {"arch": f"sm{plan.card.capability}"}
+
+
 def over_chunks(kernel: Any, plan: TilePlan, inputs: Sequence[Tensor | None], *outputs: Tensor | None) -> None:
     """Launches a kernel with one program per chunk.
 
@@ -24,5 +29,5 @@ def over_chunks(kernel: Any, plan: TilePlan, inputs: Sequence[Tensor | None], *o
     spans = span_tables(plan.chunk, plan.precision == "bf16", like.device)
     with torch.cuda.device_of(like):
         kernel[(plan.chunks(like),)](
-            like, *rest, *outputs, spans, like.shape[1], plan, num_stages=plan.stages, **OPTIONS
+            like, *rest, *outputs, spans, like.shape[1], plan, num_stages=plan.stages, **options_for(plan)
         )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton.backends.nvidia.compiler import get_ptxas
 
 from lit_tidegsa.ops.precision import tf32_allowed
 
@@ -19,11 +20,17 @@ WIDEST = 256
 """The largest address or payload: a program of the state pass holds a whole address in registers."""
 LEAST_SHARED = 99 * 1024
 """Every card since Ampere has this much shared memory, and the largest sizes have tiles that fit it."""
+SOUND_WGMMA = (13, 3)
+"""The first `ptxas` that can be trusted with Hopper's asynchronous matrix products.
+
+Release 12.8 builds their operands' addresses from registers that it never set, and every release before 13.3 may
+overwrite an operand that is still being read. Triton has used a later one for Hopper since 3.9.
+"""
 
 
 class Card(NamedTuple):
     capability: int
-    """The compute capability, such as 90 for sm_90."""
+    """The compute capability whose instructions the kernels use, such as 90 for sm_90."""
     shared: int
     """Bytes of shared memory that one program may have."""
 
@@ -33,7 +40,14 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(90, 227 * 1024)
     properties: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the limit that a kernel may opt into.
-    return Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+    return as_compiled(Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin))
+
+
+def as_compiled(card: Card) -> Card:
+    """Returns the card that the kernels are written for. With an older `ptxas`, Hopper gets Ampere's instructions."""
+    if card.capability == 90 and tuple(map(int, get_ptxas(90).version.split("."))) < SOUND_WGMMA:
+        return card._replace(capability=80)
+    return card
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,9 +108,6 @@ def tiled(plan: TilePlan, kernel: str) -> TilePlan:
         address, payload, stages = 32, 64, 2 if family == 10 else 1
     elif family == 10 and kernel == "prepare_backward_kernel":
         address, payload, stages = 16, 64, 1
-    elif family == 9 and kernel == "prepare_backward_kernel":
-        # With the other number of stages, each release spills registers.
-        address, payload, stages = 32, 64, 1 if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")) else 2
     else:
         # Only sm_90 and sm_100 can leave the right operand of a product in shared memory.
         address, payload = 32 if family in (9, 10) else 16, 64
