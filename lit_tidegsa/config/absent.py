@@ -114,7 +114,7 @@ WHEN_ABSENT: dict[str, Any] = {
     "mlflow.run_name": None,
     "data.allow_overlap": False,
     "data.held_out": None,
-    "model.tf32": False,
+    "model.tf32": True,  # The first release had no TF32. False would orphan its runs on a CPU, where both are alike.
     "model.recipe": "classic",
     "model.arch.init": "normal",
     "model.arch.qk_norm": False,

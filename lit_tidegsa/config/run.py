@@ -27,7 +27,6 @@ PLACEMENT_KEYS = frozenset(
         "model.checkpoint_activations",
         "model.compile",
         "model.start.source",
-        "model.tf32",
         "trainer.accelerator",
         "trainer.default_root_dir",
         "trainer.devices",

@@ -38,6 +38,7 @@ _CONDITIONS = {
     "torch version": "version.torch",
     "back end": "backend",
     "precision": "precision",
+    "use of TF32": "fp32_products",
 }
 
 

@@ -58,6 +58,10 @@ def test_how_often_a_run_is_looked_at_makes_a_new_run_only_for_a_callback():
     assert key(watcher | looks) != key(watcher)
 
 
+def test_turning_tf32_off_makes_a_new_run():
+    assert key({"model.tf32": False}) != key({"model.tf32": True}) == key({})
+
+
 @pytest.fixture
 def modules(tmp_path, monkeypatch):
     """Writes modules into the working folder."""

@@ -64,11 +64,10 @@ def test_maximize_turns_the_verdict(lab):
     assert answer(results).lead.startswith("b is worse than a (test/loss -0.199")
 
 
-def test_runs_in_another_precision_are_flagged_in_the_lead(lab):
-    results = lab.results(
-        {"a": None, "b": None}, {"a": DENSE, "b": LOWER}, {name: {"precision": name} for name in "ab"}
-    )
-    assert "differ in precision" in answer(results).lead
+@pytest.mark.parametrize(("tag", "condition"), [("precision", "precision"), ("fp32_products", "use of TF32")])
+def test_runs_in_another_precision_are_flagged_in_the_lead(lab, tag, condition):
+    results = lab.results({"a": None, "b": None}, {"a": DENSE, "b": LOWER}, {name: {tag: name} for name in "ab"})
+    assert f"differ in {condition}" in answer(results).lead
 
 
 def test_the_opening_sentence_says_whether_the_learning_rate_was_tuned(lab, known):
