@@ -11,6 +11,7 @@ from rich.console import Console
 from lit_tidegsa.study import estimates
 from lit_tidegsa.study.looks import level
 from lit_tidegsa.study.plan import Arm, Plan
+from lit_tidegsa.study.report.notation import listed
 from lit_tidegsa.study.stats import ALPHA
 from lit_tidegsa.train.capacity import device_bytes, device_for
 from lit_tidegsa.util.console import plain_table
@@ -161,7 +162,7 @@ class PlanView:
             f"{self.planned.flops:.3g} FLOPs."
         )
         if spec.looks:
-            looks, each_level = ", ".join(map(str, spec.looks)), level(ALPHA, spec.looks)
+            looks, each_level = listed(map(str, spec.looks)), level(ALPHA, spec.looks)
             console.print(
                 f"The study is tested after {looks} seeds, each time at p < {each_level:.3f}. "
                 "An arm stops once its comparisons are decided."

@@ -65,20 +65,6 @@ class Rules:
     looks: Looks = ()
 
 
-def judge(
-    differences: Sequence[Sequence[float]],
-    obstacles: Sequence[str | None],
-    lower_is_better: bool = True,
-    margin: float | None = None,
-    gaps: Sequence[float | None] | None = None,
-    dropped: int = 0,
-) -> list[PairedTest]:
-    """Returns a `PairedTest` for each comparison of a study without looks, from its differences paired by seed."""
-    evidence = [Evidence(*one) for one in zip(differences, obstacles, gaps or [None] * len(differences), strict=True)]
-    findings = verdicts(evidence, Rules(lower_is_better, margin, dropped))
-    return [with_advice(*one, margin, len(evidence) + dropped) for one in zip(findings, evidence, strict=True)]
-
-
 def judge_in_stages(
     stages: Sequence[Sequence[int]], evidence_at: Callable[[int, int], Evidence], rules: Rules
 ) -> tuple[list[int], list[PairedTest]]:

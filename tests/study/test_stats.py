@@ -2,9 +2,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lit_tidegsa.study.stats import holm, judge
+from lit_tidegsa.study.stats import Evidence, Rules, holm, verdicts, with_advice
 
 SPREAD = [-0.012, 0.004, 0.011, -0.007, 0.004]
+
+
+def judge(differences, obstacles, lower_is_better=True, margin=None, gaps=None, dropped=0):
+    """Tests one family with no looks."""
+    evidence = [Evidence(*one) for one in zip(differences, obstacles, gaps or [None] * len(differences), strict=True)]
+    findings = verdicts(evidence, Rules(lower_is_better, margin, dropped))
+    return [with_advice(*one, margin, len(evidence) + dropped) for one in zip(findings, evidence, strict=True)]
 
 
 def shifted(by):
