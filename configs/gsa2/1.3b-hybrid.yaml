@@ -1,5 +1,5 @@
 # The GSA2 hybrid with 1.30B parameters, in the recipe of arXiv:2610.02816.
-# "Ours" marks a value that the paper does not give.
+# "Ours" marks a value that our sources for the paper do not give.
 model:
   recipe: classic
   compile: true

@@ -1,5 +1,5 @@
 # TIDE's 1B model with 8 banks, in the recipe of arXiv:2605.06216. Set tide.banks to 0 for its baseline.
-# "Ours" marks a value that the paper does not give. The shape is ours:
+# "Ours" marks a value that our sources for the paper do not give. The shape is ours:
 # Llama 3.2 1B, which has 1.24B parameters outside the input embedding and the banks.
 model:
   recipe: classic

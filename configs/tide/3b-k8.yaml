@@ -1,5 +1,5 @@
 # TIDE's 3B model with 8 banks, in the recipe of arXiv:2605.06216. Set tide.banks to 0 for its baseline.
-# "Ours" marks a value that the paper does not give. The shape is ours:
+# "Ours" marks a value that our sources for the paper do not give. The shape is ours:
 # Llama 3.2 3B, which has 3.21B parameters outside the input embedding and the banks.
 # Its weights and Adam's moments alone take over 80 GB, so it is sharded over eight GPUs.
 model:
