@@ -16,7 +16,7 @@ from lit_tidegsa.util.errors import UserError
 from lit_tidegsa.util.redaction import redacted
 
 _CHOSEN_AFRESH = ("trainer.", "mlflow.run_name")
-"""The placement keys that a checkpoint does not pass on. The others, such as `model.compile`, stay as the run had them."""
+"""The placement keys that a checkpoint does not pass on. The others, such as `model.compile`, are kept."""
 _FIXED_BY_WEIGHTS = (ARCH, "model.recipe", "model.start.")
 _FIXED_BY_TRAINING = (
     "seed_everything",
