@@ -88,6 +88,12 @@ def test_a_grid_reports_its_effects_in_one_family_with_its_comparisons(project, 
     assert all("margin was added" in one["exploratory_because"] for one in study.report()["effects"])
 
 
+def test_a_real_effect_within_the_margin_is_not_called_no_difference(project, made_up):
+    made_up(loss, arms=GRID, seeds=[0, 1, 2, 3], margin=0.5)
+    text = project("report", "study.yaml").out
+    assert f"changing {THETA} from 1 to 2 has an effect within ±0.5 (test/loss -0." in text
+
+
 def test_a_grid_laid_over_finished_arms_is_exploratory_and_weighs_on_nothing(study, made_up):
     cells = {f"g-{a}-{b}": {"set": {THETA: a, WIDTH: b}} for a in (1, 2) for b in (32, 64)}
     made_up(loss, arms=cells, seeds=[0, 1])

@@ -49,7 +49,7 @@ def _sentence(results: Results, effect: Effect) -> str:
     numbers = f"{results.metric} {digits.signed(finding.diff)}, 95% CI {digits.interval(finding.ci)}"
     within = f"within ±{results.margin or 0:g}"
     if not others:
-        outcome = f"makes no difference {within}" if finding.verdict == "equivalent" else f"is {finding.verdict}"
+        outcome = f"has an effect {within}" if finding.verdict == "equivalent" else f"is {finding.verdict}"
         details = "; ".join(filter(None, [numbers, costs(effect)]))
         return f"On average, changing {first.key} {_change(first)} {outcome} ({details})."
     (second,) = others
