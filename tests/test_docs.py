@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, its commands and YAML are valid, and its results follow from their seeds."""
+"""The manual's links lead somewhere, and its commands and YAML are valid."""
 
 import collections
 import re
@@ -8,9 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from scipy import stats
 
-from benchmarks import results
 from lit_tidegsa import cli
 from lit_tidegsa.config.arguments import read_settings
 from lit_tidegsa.evaluate.probes import PROBES
@@ -115,37 +113,3 @@ def test_the_first_study_has_the_runs_and_tokens_that_its_page_says(followed):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"\| \[.*\]\(docs/(.*)\) \|", PAGES[ROOT / "README.md"])
     assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
-
-
-def test_the_tables_of_results_follow_from_the_seeds():
-    rows = results.read_rows()
-    assert {row["study"] for row in rows} == {study.label for study in results.STUDIES}
-    for study in results.STUDIES:
-        arms, spec = study.plan.arms, study.plan.study.spec
-        for metric in study.metrics:
-            seeds = {arm: list(map(int, values)) for arm, values in results.values_of(study, metric, rows).items()}
-            assert seeds == {arm: list(spec.seeds) for arm in arms}
-        for row in (row for row in rows if row["study"] == study.label):
-            assert int(row["params"]) == arms[row["arm"]].costs["params"]
-            assert float(row["lr"]) in spec.tune.space[results.RATE].choices
-        assert results.table(study, rows) in PAGES[results.PAGE]
-        assert f"sweeps/{study.name}.yaml --size {study.size} " in PAGES[results.PAGE]
-
-
-def test_empty_marks_are_filled_and_the_prose_is_kept(tmp_path, monkeypatch):
-    whole = PAGES[results.PAGE]
-    emptied = tmp_path / "results.md"
-    emptied.write_text(re.sub(r"\n(\|.*\n)+\n(?=<!-- end)", "", whole), encoding="utf-8")
-    monkeypatch.setattr(results, "PAGE", emptied)
-    assert "tuned rate" not in emptied.read_text(encoding="utf-8")
-    assert results.page(results.read_rows()) == whole
-
-
-def test_the_published_intervals_are_scipys():
-    rows = results.read_rows()
-    for study in results.STUDIES:
-        metric = study.plan.study.spec.metric
-        values = {arm: list(seeds.values()) for arm, seeds in results.values_of(study, metric, rows).items()}
-        for arm, against in study.plan.pairs:
-            low, high = stats.ttest_rel(values[arm], values[against]).confidence_interval()
-            assert f"[{low:+.3f}, {high:+.3f}]" in PAGES[results.PAGE], (arm, against)

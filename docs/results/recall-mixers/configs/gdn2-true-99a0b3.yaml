@@ -1,0 +1,155 @@
+seed_everything: 0
+model:
+  recipe: modern
+  backend: auto
+  checkpoint_activations: false
+  compile: false
+  tf32: true
+  probe_gradients: false
+  arch:
+    vocab_size: 65
+    d_model: 64
+    n_layers: 2
+    n_heads: 2
+    n_kv_heads: 2
+    head_dim: 32
+    mlp_hidden: 64
+    mlp: swiglu
+    memories: []
+    mixers:
+    - gdn2
+    short_conv: true
+    window: 2048
+    positions: rope
+    rope_theta: 10000.0
+    tie_embeddings: false
+    init: fan_in
+    embedding_norm: true
+    qk_norm: true
+    norm_eps: 1.0e-06
+    rope_scaling:
+      factor: 1.0
+      context: 8192
+      low_freq_factor: 1.0
+      high_freq_factor: 4.0
+    tide:
+      banks: 0
+      bank_dim: 64
+      null_bank: true
+      router: context
+      router_bias: false
+      tables: own
+      layers:
+      - 0
+      - 1
+    gsa2:
+      slots: 8
+      key_dim: 16
+      value_dim: 32
+      code_rank: 16
+      key_rule: oja2
+      value_rule: delta2
+      key_gates: decoupled
+      value_gates: decoupled
+      activation: silu
+      scaling: both
+      readout_norm: true
+      key_decay_init: slow
+      output: sigmoid_gate
+    gdn2:
+      decay: channel
+      erase: true
+      negative_eigenvalues: false
+    mamba3:
+      state_dim: 128
+      head_dim: 64
+      expand: 2
+      rank: 4
+      output_norm: false
+    mixer_options: {}
+    mlp_options: {}
+    memory_options: {}
+  optim:
+    name: muon
+    matrices_only: false
+    schedule: wsd
+    lr: 0.032
+    matrix_lr_ratio: 1.0
+    fan_in_limit: 4.0
+    table_lr_ratio: 20.0
+    betas:
+    - 0.6
+    - 0.99
+    eps: 1.0e-08
+    weight_decay: 0.1
+    table_weight_decay: 0.0
+    warmup: 0.03
+    cooldown: 0.5
+    min_lr_ratio: 0.0
+    z_loss: 0.0
+    table_rows: all
+    options: {}
+    schedule_options: {}
+  start:
+    source: null
+    fingerprint: null
+    bank_gain: 0.0
+data:
+  source: task:mqar
+  tokenizer: bpe:4096
+  seq_len: 80
+  batch_size: 12
+  micro_batch_size: null
+  text_column: text
+  text_unit: file
+  max_tokens: null
+  max_eval_bytes: 4000000
+  held_out: null
+  allow_overlap: false
+  file_format: null
+  token_type: null
+  task:
+    pairs:
+    - 2
+    - 4
+    - 8
+    - 16
+    - 32
+    queries: 16
+    writes: 3
+    keys: 32
+    values: 32
+    noise: 32
+    examples: 500
+trainer:
+  max_steps: 400
+  accelerator: auto
+  devices: auto
+  num_nodes: 1
+  strategy: auto
+  precision: 32-true
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: norm
+  val_check_interval: 0.25
+  limit_val_batches: null
+  limit_test_batches: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  min_steps: null
+  max_time: null
+  fast_dev_run: false
+  deterministic: null
+  benchmark: null
+  detect_anomaly: false
+  inference_mode: true
+  enable_checkpointing: true
+  enable_progress_bar: true
+  enable_model_summary: false
+  default_root_dir: null
+  logger: null
+  callbacks: null
+  plugins: null
+  profiler: null
+mlflow:
+  experiment: recall-mixers
+  run_name: null
