@@ -23,7 +23,7 @@ quickstart: $(VENV)/runnable
 	$(SWEEP) sweeps/quickstart.yaml
 
 # Runs each study and writes its bundle to docs/results/. If it is stopped, it goes on where it was.
-STUDIES ?= sotu-tide sotu-ladder sotu-gsa2 recall-mixers recall-decay
+STUDIES ?= sotu-tide sotu-ladder sotu-gsa2 sotu-gsa2-confirm recall-mixers recall-decay
 
 results: $(VENV)/runnable mlruns/sotu
 	set -e; for study in $(STUDIES); do \
