@@ -81,7 +81,8 @@ def _inspect(binary: Any) -> Kernel:
         file.write(binary.asm["cubin"])
         file.flush()
         listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        disassemble = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        sass = subprocess.run(disassemble, capture_output=True, text=True, check=True).stdout
     usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing)}
     ptx = binary.asm["ptx"]
     return Kernel(

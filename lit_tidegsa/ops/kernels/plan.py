@@ -108,6 +108,8 @@ def tiled(plan: TilePlan, kernel: str) -> TilePlan:
         address, payload, stages = 32, 64, 2 if family == 10 else 1
     elif family == 10 and kernel == "prepare_backward_kernel":
         address, payload, stages = 16, 64, 1
+    elif family == 8 and kernel == "prepare_backward_kernel":
+        address, payload = 16, 16  # Wider tiles spill with Triton 3.7 or 3.8.
     else:
         # Only sm_90 and sm_100 can leave the right operand of a product in shared memory.
         address, payload = 32 if family in (9, 10) else 16, 64
